@@ -1,0 +1,134 @@
+"""A Llama-style transformer over bytes: float32 parameters, bf16 activations."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+Params = dict[str, Any]
+Linear = Callable[[Array, Array], Array]
+"""Multiplies bf16 `x[..., K]` by float32 `w[K, N]`, and returns bf16."""
+
+VOCABULARY = 256
+_ROTARY_BASE = 10_000.0
+_NORM_EPSILON = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    width: int
+    layers: int
+    head_dim: int
+    attention: Literal["xla", "cudnn"] = "xla"
+
+    def __post_init__(self) -> None:
+        if self.width % self.head_dim:
+            raise ValueError(
+                f"--width must be a multiple of the head size, {self.head_dim} on this device, "
+                f"but is {self.width}"
+            )
+
+    @property
+    def hidden(self) -> int:
+        """The SwiGLU's width: Llama's 2.75 times the model's, rounded to suit matmul tiles."""
+        multiple = min(self.width, 512)
+        return round(2.75 * self.width / multiple) * multiple
+
+
+def bf16_linear(x: Array, w: Array) -> Array:
+    """The baseline. With both operands in bf16, both gradients are bf16 matmuls too."""
+    # With several token axes, the gradient is ten times slower on a CPU in JAX 0.11.
+    tokens = x.reshape(-1, x.shape[-1])
+    return jnp.dot(tokens, w.astype(jnp.bfloat16)).reshape(*x.shape[:-1], -1)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def init_params(key: Array, model: Model) -> Params:
+    embedding_key, head_key, *block_keys = jax.random.split(key, 2 + model.layers)
+    return {
+        "embedding": jax.random.normal(embedding_key, (VOCABULARY, model.width)),
+        "blocks": [_init_block(block_key, model) for block_key in block_keys],
+        "final_norm": jnp.ones(model.width),
+        # Small, so that the first predictions are near uniform at any width.
+        "head": _init_weight(head_key, model.width, VOCABULARY, gain=model.width**-0.5),
+    }
+
+
+def predict(params: Params, tokens: Array, model: Model, linear: Linear) -> Array:
+    """Float32 logits `[batch, seq_len, 256]` of the byte after each of `tokens[batch, seq_len]`."""
+    # A lookup's gradient is a scatter into 256 rows, which a GPU adds slowly and in any order.
+    x = bf16_linear(jax.nn.one_hot(tokens, VOCABULARY, dtype=jnp.bfloat16), params["embedding"])
+    for block in params["blocks"]:
+        x += _attention(block, _rms_norm(x, block["attention_norm"]), model, linear)
+        x += _swiglu(block, _rms_norm(x, block["swiglu_norm"]), linear)
+    return bf16_linear(_rms_norm(x, params["final_norm"]), params["head"]).astype(jnp.float32)
+
+
+def next_byte_loss(params: Params, batch: Array, model: Model, linear: Linear) -> Array:
+    """Mean cross-entropy, in nats for each byte, over `batch[batch, seq_len + 1]`."""
+    tokens = batch.astype(jnp.int32)
+    logits = predict(params, tokens[:, :-1], model, linear)
+    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]))
+
+
+def _init_block(key: Array, model: Model) -> Params:
+    qkv_key, out_key, gate_up_key, down_key = jax.random.split(key, 4)
+    residual_gain = (2 * model.layers) ** -0.5
+    # Projections of one input share a matrix, so that the input is quantized once.
+    return {
+        "attention_norm": jnp.ones(model.width),
+        "qkv": _init_weight(qkv_key, model.width, 3 * model.width),
+        "query_norm": jnp.ones(model.head_dim),
+        "key_norm": jnp.ones(model.head_dim),
+        "out": _init_weight(out_key, model.width, model.width, residual_gain),
+        "swiglu_norm": jnp.ones(model.width),
+        "gate_up": _init_weight(gate_up_key, model.width, 2 * model.hidden),
+        "down": _init_weight(down_key, model.hidden, model.width, residual_gain),
+    }
+
+
+def _init_weight(key: Array, inputs: int, outputs: int, gain: float = 1.0) -> Array:
+    deviation: float = gain * inputs**-0.5
+    return jax.random.normal(key, (inputs, outputs)) * deviation
+
+
+def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
+    query, key, value = (
+        part.reshape(*x.shape[:-1], -1, model.head_dim)
+        for part in jnp.split(linear(x, block["qkv"]), 3, axis=-1)
+    )
+    # Normalizing queries and keys bounds the logits, whose growth derails short, wide runs.
+    query = _rotate(_rms_norm(query, block["query_norm"]))
+    key = _rotate(_rms_norm(key, block["key_norm"]))
+    mixed = jax.nn.dot_product_attention(
+        query, key, value, is_causal=True, implementation=model.attention
+    )
+    return linear(mixed.reshape(x.shape), block["out"])
+
+
+def _swiglu(block: Params, x: Array, linear: Linear) -> Array:
+    gate, up = jnp.split(linear(x, block["gate_up"]), 2, axis=-1)
+    return linear(jax.nn.silu(gate) * up, block["down"])
+
+
+def _rms_norm(x: Array, gain: Array) -> Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + _NORM_EPSILON)
+    return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
+
+
+def _rotate(x: Array) -> Array:
+    """Rotary position embedding of `x[batch, seq_len, heads, head_dim]`."""
+    _, seq_len, _, head_dim = x.shape
+    frequencies = _ROTARY_BASE ** (-np.arange(0, head_dim, 2) / head_dim)
+    angles = np.outer(np.arange(seq_len), frequencies).astype(np.float32)[None, :, None, :]
+    cos, sin = np.cos(angles), np.sin(angles)
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    rotated = [first * cos - second * sin, first * sin + second * cos]
+    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)

@@ -1,0 +1,100 @@
+"""One timed training run."""
+
+import dataclasses
+import functools
+import time
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+from tqdm import tqdm
+
+from lm.batches import Batches
+from lm.model import Linear, Model, Params, init_params, next_byte_loss
+
+_LEARNING_RATE = 5e-3
+_LEARNING_RATE_WIDTH = 128
+_WEIGHT_DECAY = 0.1
+_MOST_UNTIMED_STEPS = 10
+_QUEUED_STEPS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    name: str
+    losses: list[float]
+    held_out_loss: float
+    tokens_per_second: float
+
+
+def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
+    """AdamW with clipping, warm-up and cosine decay, at a rate that holds for any width."""
+    warmup = max(1, steps // 5)
+    schedule = optax.warmup_cosine_decay_schedule(
+        init_value=_LEARNING_RATE / warmup,
+        peak_value=_LEARNING_RATE,
+        warmup_steps=warmup,
+        decay_steps=steps + 1,
+        end_value=_LEARNING_RATE / 20,
+    )
+    # Adam moves every entry about equally far, and a matmul adds up `width` of those moves.
+    width_factor = _LEARNING_RATE_WIDTH / model.width
+    return optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.adamw(schedule, b2=0.95, weight_decay=_WEIGHT_DECAY, mask=_is_matmul_weight),
+        optax.masked(optax.scale(width_factor), _is_matmul_weight),
+    )
+
+
+def train(
+    name: str, linear: Linear, model: Model, batches: Batches, *, steps: int, seed: int
+) -> Run:
+    """Trains from scratch. The result holds no arrays, so the device's memory is free after."""
+    loss_of = functools.partial(next_byte_loss, model=model, linear=linear)
+    optimizer = make_optimizer(model, steps)
+
+    @functools.partial(jax.jit, donate_argnames=("params", "state"))
+    def update(
+        params: Params, state: optax.OptState, batch: Array
+    ) -> tuple[Params, optax.OptState, Array]:
+        loss, gradients = jax.value_and_grad(loss_of)(params, batch)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    with tqdm(total=steps, desc=f"{name:>4}", unit="step", postfix="compiling") as bar:
+        params = init_params(jax.random.key(seed), model)
+        state = jax.jit(optimizer.init)(params)
+        compiled_update = update.lower(params, state, batches.training[0]).compile()
+        bar.unpause()
+
+        tokens_per_step = batches.training[0, :, 1:].size
+        untimed = min(_MOST_UNTIMED_STEPS, steps // 2)
+        losses: list[Array] = []
+        for step, batch in enumerate(batches.cycle(steps)):
+            if step == untimed:
+                params["head"].block_until_ready()
+                start = time.perf_counter()
+            params, state, loss = compiled_update(params, state, batch)
+            losses.append(loss)
+
+            # Waiting for an earlier step paces the bar, and leaves the device work in hand.
+            shown = step - _QUEUED_STEPS
+            if shown >= untimed:
+                status = f"loss {float(losses[shown]):.3f}"
+                speed = (shown + 1 - untimed) * tokens_per_step / (time.perf_counter() - start)
+                bar.set_postfix_str(f"{status}, {speed:,.0f} tokens/s", refresh=False)
+            bar.update()
+
+        params["head"].block_until_ready()
+        speed = (steps - untimed) * tokens_per_step / (time.perf_counter() - start)
+        bar.set_postfix_str(f"loss {float(losses[-1]):.3f}, {speed:,.0f} tokens/s")
+
+    evaluate = jax.jit(loss_of)
+    held_out_loss = np.mean([float(evaluate(params, batch)) for batch in batches.held_out])
+    return Run(name, [float(loss) for loss in losses], float(held_out_loss), speed)
+
+
+def _is_matmul_weight(params: Params) -> Params:
+    is_matrix = jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+    return {**is_matrix, "embedding": False}
