@@ -1,0 +1,41 @@
+// One cuBLASLt matmul in row-major terms, with its handle and algorithm cached.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "checks.h"
+
+namespace jaxbf16::cublaslt {
+
+struct Operand {
+  const void* values;
+  cudaDataType type;
+  const float* scales;
+  cublasLtMatmulMatrixScale_t scale_mode;
+};
+
+// out[m, n] = gelu(a[m, k] @ b[n, k].T + bias[n] + addend[m, n]), summed in float32.
+struct Gemm {
+  int64_t m, n, k;
+  Operand a, b;
+  void* out;
+  cudaDataType out_type;
+  const void* addend;  // Null for none. It has out's type, and may be `out`.
+  const void* bias;    // Null for none.
+  cudaDataType bias_type;
+  bool gelu;
+  int32_t sm_count;  // Zero for all.
+};
+
+struct Workspace {
+  std::byte* data;
+  size_t size;
+};
+
+// Safe from any thread, and during stream capture. `device` must be the current one.
+ffi::Error Run(const Gemm& gemm, Workspace workspace, int device, cudaStream_t stream);
+
+}  // namespace jaxbf16::cublaslt

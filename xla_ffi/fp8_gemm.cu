@@ -1,0 +1,185 @@
+// out[G, M, N] = a[G, M, K] @ b[G, N, K].mT on blockwise FP8 operands, through cuBLASLt.
+//
+// Scales of 1x128 blocks are column-major in each batch; all else is row-major.
+// jaxbf16/_ops/cublaslt.py recasts as such a call whatever cuBLASLt would refuse.
+#include <memory>
+
+#include "blocks.h"
+#include "checks.h"
+#include "cublaslt.h"
+#include "handlers.h"
+
+namespace jaxbf16 {
+namespace {
+
+constexpr int kScalesPerVector = 4;  // cuBLASLt reads scales 16 bytes at a time.
+constexpr size_t kWorkspaceAlignment = 256;
+
+cudaDataType CudaType(ffi::DataType type) {
+  switch (type) {
+    case ffi::F8E4M3FN:
+      return CUDA_R_8F_E4M3;
+    case ffi::F8E5M2:
+      return CUDA_R_8F_E5M2;
+    case ffi::BF16:
+      return CUDA_R_16BF;
+    case ffi::F16:
+      return CUDA_R_16F;
+    default:
+      return CUDA_R_32F;
+  }
+}
+
+ffi::Error CheckOperand(std::string_view name, ffi::AnyBuffer values, ffi::AnyBuffer scales,
+                        Blocking blocking, int64_t batch, int64_t rows, int64_t k) {
+  if (blocking != Blocking::kRow && blocking != Blocking::kTile) {
+    return Invalid(name, " must be in 1x128 or 128x128 blocks");
+  }
+  RETURN_IF_ERROR(CheckBuffer(name, values, {ffi::F8E4M3FN, ffi::F8E5M2}, {batch, rows, k}));
+  return CheckBuffer(Concat(name, ".scales"), scales, {ffi::F32},
+                     {batch, ScaleRows(blocking, rows), CeilDiv(k, kBlock)});
+}
+
+// Takes `size` aligned bytes from the front of the workspace.
+ffi::Error Take(cublaslt::Workspace& workspace, size_t size, void*& taken) {
+  taken = workspace.data;
+  if (!std::align(kWorkspaceAlignment, size, taken, workspace.size)) {
+    return Invalid("fp8_gemm: needs ", size, " bytes of workspace, got ", workspace.size);
+  }
+  workspace = {static_cast<std::byte*>(taken) + size, workspace.size - size};
+  return ffi::Error::Success();
+}
+
+__global__ void PadRows(const float* in, float* out, int64_t size, int64_t width, int64_t stride) {
+  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < size) out[i] = i % stride < width ? in[i / stride * width + i % stride] : 0.0f;
+}
+
+// One operand of every product in the batch.
+struct Batched {
+  cublaslt::Operand first;
+  int64_t value_stride, scale_stride;
+
+  cublaslt::Operand operator[](int64_t i) const {
+    return {static_cast<const std::byte*>(first.values) + i * value_stride, first.type,
+            first.scales + i * scale_stride, first.scale_mode};
+  }
+};
+
+// cuBLASLt takes each row of 128x128 scales to be whole vectors, and is silently wrong otherwise.
+// Padding them here keeps that out of the compiled program.
+ffi::Error Prepare(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking,
+                   cublaslt::Workspace& workspace, cudaStream_t stream, Batched& operand) {
+  const bool tiled = blocking == Blocking::kTile;
+  const int64_t batch = scales.dimensions()[0], rows = scales.dimensions()[1];
+  const int64_t width = scales.dimensions()[2];
+  const int64_t stride = tiled ? CeilDiv(width, kScalesPerVector) * kScalesPerVector : width;
+  operand = {{values.untyped_data(), CudaType(values.element_type()), scales.typed_data<float>(),
+              tiled ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                    : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
+             values.dimensions()[1] * values.dimensions()[2],
+             rows * stride};
+  if (stride == width) return ffi::Error::Success();
+
+  constexpr int kThreads = 256;
+  const int64_t size = batch * operand.scale_stride;
+  void* padded;
+  RETURN_IF_ERROR(Take(workspace, size * sizeof(float), padded));
+  PadRows<<<CeilDiv(size, kThreads), kThreads, 0, stream>>>(
+      operand.first.scales, static_cast<float*>(padded), size, width, stride);
+  operand.first.scales = static_cast<float*>(padded);
+  return CheckCuda("fp8_gemm", cudaGetLastError());
+}
+
+// Checks the next of the optional operands, and gives its data.
+ffi::Error TakeAddend(std::string_view name, const ffi::RemainingArgs& addends, size_t index,
+                      ffi::DataType type, const Shape& shape, const std::byte*& data) {
+  const auto addend = addends.get<ffi::AnyBuffer>(index);
+  if (addend.has_error()) return Invalid(name, " is missing");
+  data = static_cast<const std::byte*>(addend->untyped_data());
+  return CheckBuffer(name, *addend, {type}, shape);
+}
+
+// `addends` holds the bias if `has_bias`, and then the accumulator if `accumulates`.
+ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::AnyBuffer a_scales,
+                   ffi::AnyBuffer b, ffi::AnyBuffer b_scales, ffi::RemainingArgs addends,
+                   ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> scratch,
+                   Blocking a_blocking, Blocking b_blocking, bool has_bias, bool accumulates,
+                   bool gelu, int64_t sm_count) {
+  RETURN_IF_ERROR(CheckHopper("fp8_gemm", device));
+  RETURN_IF_ERROR(CheckRank("fp8_gemm: a", a, 3));
+  RETURN_IF_ERROR(CheckRank("fp8_gemm: b", b, 3));
+  const int64_t batch = a.dimensions()[0], m = a.dimensions()[1], k = a.dimensions()[2];
+  const int64_t n = b.dimensions()[1];
+  RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", a, a_scales, a_blocking, batch, m, k));
+  RETURN_IF_ERROR(CheckOperand("fp8_gemm: b", b, b_scales, b_blocking, batch, n, k));
+  RETURN_IF_ERROR(
+      CheckBuffer("fp8_gemm: the result", *out, {ffi::BF16, ffi::F16, ffi::F32}, {batch, m, n}));
+  const ffi::DataType out_type = out->element_type();
+  const ffi::DataType bias_type = out_type == ffi::F16 ? ffi::F16 : ffi::BF16;
+  const std::byte *bias = nullptr, *addend = nullptr;
+  if (has_bias) RETURN_IF_ERROR(TakeAddend("fp8_gemm: bias", addends, 0, bias_type, {n}, bias));
+  if (accumulates) {
+    RETURN_IF_ERROR(
+        TakeAddend("fp8_gemm: accumulate", addends, has_bias, out_type, {batch, m, n}, addend));
+  }
+  if (batch * m * n * k == 0 || m % 4 != 0 || n % 8 != 0 || k % 16 != 0) {
+    return Invalid("fp8_gemm: M, N and K must be positive multiples of 4, 8 and 16, got ", m, ", ",
+                   n, " and ", k, " in a batch of ", batch);
+  }
+
+  cublaslt::Workspace workspace{static_cast<std::byte*>(scratch->untyped_data()),
+                                scratch->size_bytes()};
+  Batched lhs, rhs;
+  RETURN_IF_ERROR(Prepare(a, a_scales, a_blocking, workspace, stream, lhs));
+  RETURN_IF_ERROR(Prepare(b, b_scales, b_blocking, workspace, stream, rhs));
+  void* aligned;
+  RETURN_IF_ERROR(Take(workspace, 0, aligned));
+
+  int multiprocessors = 0;
+  RETURN_IF_ERROR(
+      CheckCuda("fp8_gemm",
+                cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
+  const int32_t sm_target = std::clamp<int64_t>(sm_count, 0, multiprocessors);
+
+  // cuBLASLt has no batched form of the blockwise product.
+  for (int64_t i = 0; i < batch; ++i) {
+    const int64_t offset = i * m * n * ffi::ByteWidth(out_type);
+    const cublaslt::Gemm gemm{.m = m,
+                              .n = n,
+                              .k = k,
+                              .a = lhs[i],
+                              .b = rhs[i],
+                              .out = static_cast<std::byte*>(out->untyped_data()) + offset,
+                              .out_type = CudaType(out_type),
+                              .addend = addend ? addend + offset : nullptr,
+                              .bias = bias,
+                              .bias_type = CudaType(bias_type),
+                              .gelu = gelu,
+                              .sm_count = sm_target};
+    RETURN_IF_ERROR(cublaslt::Run(gemm, workspace, device, stream));
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jaxbf16
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8Gemm, jaxbf16::Fp8Gemm,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Arg<xla::ffi::AnyBuffer>()  // a
+                                  .Arg<xla::ffi::AnyBuffer>()  // a_scales
+                                  .Arg<xla::ffi::AnyBuffer>()  // b
+                                  .Arg<xla::ffi::AnyBuffer>()  // b_scales
+                                  .RemainingArgs()             // addends
+                                  .Ret<xla::ffi::AnyBuffer>()  // out
+                                  .Ret<xla::ffi::AnyBuffer>()  // scratch
+                                  .Attr<jaxbf16::Blocking>("a_blocking")
+                                  .Attr<jaxbf16::Blocking>("b_blocking")
+                                  .Attr<bool>("has_bias")
+                                  .Attr<bool>("accumulates")
+                                  .Attr<bool>("gelu")
+                                  .Attr<int64_t>("sm_count"),
+                              {xla::ffi::Traits::kCmdBufferCompatible});

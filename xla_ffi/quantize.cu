@@ -1,0 +1,91 @@
+// The handler of `quantize`: x[G, R, C] gives values and scales for each orientation asked for.
+#include <limits>
+
+#include "blocks.h"
+#include "checks.h"
+#include "handlers.h"
+#include "quantize_kernel.cuh"
+
+namespace jaxbf16 {
+namespace {
+
+// Checks the next two results as the values and scales of one orientation.
+ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Shape& shape,
+                      ffi::DataType type, Blocking blocking, quantize::Output& output) {
+  if (blocking == Blocking::kNone) return ffi::Error::Success();
+  if (blocking != Blocking::kRow && blocking != Blocking::kColumn && blocking != Blocking::kTile) {
+    return Invalid("quantize: unknown blocking ", static_cast<int>(blocking));
+  }
+  auto values = results.get<ffi::AnyBuffer>(next++), scales = results.get<ffi::AnyBuffer>(next++);
+  if (values.has_error() || scales.has_error()) {
+    return Invalid("quantize: needs ", next, " results, got ", results.size());
+  }
+  RETURN_IF_ERROR(CheckBuffer("quantize: values", **values, {type}, shape));
+  RETURN_IF_ERROR(
+      CheckBuffer("quantize: scales", **scales, {ffi::F32},
+                  {shape[0], ScaleRows(blocking, shape[1]), ScaleColumns(blocking, shape[2])}));
+  output = {blocking, static_cast<uint8_t*>((*values)->untyped_data()),
+            (*scales)->typed_data<float>()};
+  return ffi::Error::Success();
+}
+
+template <__nv_fp8_interpretation_t kFormat>
+auto KernelFor(ffi::DataType input) {
+  if (input == ffi::BF16) return quantize::Kernel<__nv_bfloat162, kFormat>;
+  if (input == ffi::F16) return quantize::Kernel<__half2, kFormat>;
+  return quantize::Kernel<float2, kFormat>;
+}
+
+ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
+                    ffi::RemainingRets results, Blocking row_major, Blocking column_major,
+                    bool e5m2, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("quantize", device));
+  RETURN_IF_ERROR(CheckRank("quantize: x", x, 3));
+  const Shape shape = ShapeOf(x);
+  RETURN_IF_ERROR(CheckBuffer("quantize: x", x, {ffi::BF16, ffi::F16, ffi::F32}, shape));
+  if (column_major == Blocking::kRow) {
+    return Invalid("quantize: 1x128 blocks cannot be written column-major");
+  }
+  const int64_t row_tiles = CeilDiv(shape[1], kBlock), column_tiles = CeilDiv(shape[2], kBlock);
+  const int64_t tiles = shape[0] * row_tiles * column_tiles;
+  if (tiles > std::numeric_limits<int32_t>::max()) {
+    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ", Listed(shape));
+  }
+
+  quantize::Problem problem{x.untyped_data(),
+                            shape[1],
+                            shape[2],
+                            static_cast<uint32_t>(row_tiles),
+                            static_cast<uint32_t>(column_tiles),
+                            {},
+                            {},
+                            power_of_two};
+  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
+  size_t next = 0;
+  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, problem.row_major));
+  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, column_major, problem.column_major));
+  if (next != results.size()) {
+    return Invalid("quantize: needs ", next, " results, got ", results.size());
+  }
+  if (tiles == 0) return ffi::Error::Success();
+
+  const auto kernel =
+      e5m2 ? KernelFor<__NV_E5M2>(x.element_type()) : KernelFor<__NV_E4M3>(x.element_type());
+  kernel<<<tiles, quantize::kThreads, 0, stream>>>(problem);
+  return CheckCuda("quantize", cudaGetLastError());
+}
+
+}  // namespace
+}  // namespace jaxbf16
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Quantize, jaxbf16::Quantize,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .RemainingRets()
+                                  .Attr<jaxbf16::Blocking>("row_major")
+                                  .Attr<jaxbf16::Blocking>("column_major")
+                                  .Attr<bool>("e5m2")
+                                  .Attr<bool>("power_of_two"),
+                              {xla::ffi::Traits::kCmdBufferCompatible});

@@ -1,0 +1,61 @@
+// The handler of `split`: x[G, R, nranks * W] and ranks[G] give out[G, R, W].
+#include "blocks.h"
+#include "checks.h"
+#include "handlers.h"
+#include "split_kernel.cuh"
+
+namespace jaxbf16 {
+namespace {
+
+auto KernelFor(const split::Problem& problem) {
+  const uint64_t bits = reinterpret_cast<uintptr_t>(problem.x) | problem.width;
+  if (bits % 16 == 0) return split::Kernel<uint4>;
+  if (bits % 8 == 0) return split::Kernel<uint64_t>;
+  if (bits % 4 == 0) return split::Kernel<uint32_t>;
+  if (bits % 2 == 0) return split::Kernel<uint16_t>;
+  return split::Kernel<uint8_t>;
+}
+
+ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::AnyBuffer ranks,
+                 ffi::Result<ffi::AnyBuffer> out, int32_t nranks) {
+  RETURN_IF_ERROR(CheckHopper("split", device));
+  RETURN_IF_ERROR(CheckRank("split: x", x, 3));
+  const int64_t batch = x.dimensions()[0], rows = x.dimensions()[1], length = x.dimensions()[2];
+  if (nranks < 1 || length % nranks != 0) {
+    return Invalid("split: nranks must divide the last axis, ", length, ", got ", nranks);
+  }
+  RETURN_IF_ERROR(CheckBuffer("split: ranks", ranks, {ffi::S32}, {batch}));
+  RETURN_IF_ERROR(
+      CheckBuffer("split: the result", *out, {x.element_type()}, {batch, rows, length / nranks}));
+  if (out->element_count() == 0) return ffi::Error::Success();
+  if (out->size_bytes() == 0) {
+    return Invalid("split: x must have elements of whole bytes, got ", x.element_type());
+  }
+  if (reinterpret_cast<uintptr_t>(out->untyped_data()) % split::kVector != 0) {
+    return Invalid("split: the result must be aligned to 16 bytes, got ", out->untyped_data());
+  }
+
+  const split::Problem problem{static_cast<const uint8_t*>(x.untyped_data()),
+                               static_cast<uint8_t*>(out->untyped_data()),
+                               ranks.typed_data<int32_t>(),
+                               static_cast<uint64_t>(batch * rows),
+                               static_cast<uint64_t>(rows),
+                               length / nranks * ffi::ByteWidth(x.element_type()),
+                               nranks};
+  const int64_t blocks = CeilDiv(out->size_bytes(), split::kBytesPerBlock);
+  KernelFor(problem)<<<blocks, split::kThreads, 0, stream>>>(problem);
+  return CheckCuda("split", cudaGetLastError());
+}
+
+}  // namespace
+}  // namespace jaxbf16
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Split, jaxbf16::Split,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Arg<xla::ffi::AnyBuffer>()  // x
+                                  .Arg<xla::ffi::AnyBuffer>()  // ranks
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attr<int32_t>("nranks"),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
