@@ -1,0 +1,33 @@
+"""Low-precision training and inference for JAX on NVIDIA Hopper."""
+
+import pkgutil as _pkgutil
+
+from jaxbf16._linear.dot_general import dot_general, matmul
+from jaxbf16._linear.einsum import einsum
+from jaxbf16._linear.primitive import saveable
+from jaxbf16._linear.recipe import Recipe
+from jaxbf16._ops.dequantize import dequantize
+from jaxbf16._ops.fp8_gemm import fp8_gemm
+from jaxbf16._ops.quantize import quantize
+from jaxbf16._ops.quantized import Quantized
+from jaxbf16._ops.split import split
+from jaxbf16._runtime.capabilities import capabilities
+from jaxbf16._runtime.version import __version__
+
+# In a checkout, the sources shadow the installed package. Its extension must still be found.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+__all__ = [
+    "Quantized",
+    "Recipe",
+    "__version__",
+    "capabilities",
+    "dequantize",
+    "dot_general",
+    "einsum",
+    "fp8_gemm",
+    "matmul",
+    "quantize",
+    "saveable",
+    "split",
+]

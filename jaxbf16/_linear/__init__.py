@@ -1,0 +1,1 @@
+"""Differentiable FP8 matmuls."""

@@ -1,0 +1,150 @@
+"""`matmul` and `dot_general`: they bring any contraction to the form of a linear layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxbf16._linear import primitive
+from jaxbf16._linear.products import Linear, Operand
+from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
+from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, is_int
+from jaxbf16._ops.quantized import TILE, Quantized, check_quantized
+
+Weight = ArrayLike | Quantized
+
+
+def matmul(x: ArrayLike, w: Weight, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
+    """Computes `x[..., K] @ w[K, N]` in blockwise FP8, with reverse-mode gradients.
+
+    Args:
+        x: The activation, in bfloat16, float16 or float32. The result has its dtype.
+        w: The weight. An array in one of those dtypes is quantized at each call, and gets a
+            gradient of its own dtype. A `Quantized` in `(128, 128)` blocks is used as it is, and
+            gets zeros; store it `[N, K]` and pass `w.mT`, which costs no copy under `jit`.
+        recipe: How to quantize.
+
+    >>> import jax.numpy as jnp
+    >>> matmul(jnp.ones((1, 256), jnp.bfloat16), jnp.ones((256, 2)))
+    Array([[256, 256]], dtype=bfloat16)
+    """
+    x, w = check_array("matmul: x", x, FLOATS, min_ndim=1), check_weight("matmul: w", w)
+    if len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
+        raise ValueError(
+            f"matmul: w must have shape ({x.shape[-1]}, N) for x of shape {x.shape}, got "
+            f"{w.shape}. Pass w.mT for a weight stored [N, K], and use einsum for a batch of them."
+        )
+    return contract("matmul", x, w, (((x.ndim - 1,), (0,)), ((), ())), None, None, recipe)
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: Weight,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    recipe: Recipe = DEFAULT_RECIPE,
+) -> jax.Array:
+    """`lax.dot_general` in blockwise FP8, with `rhs` as the weight. Fits Flax's `dot_general=`.
+
+    Several contracted or free axes are flattened before blocking. `precision` is ignored. The
+    result has the dtype of `lhs` unless `preferred_element_type` is given. See `matmul`.
+    """
+    lhs, rhs = check_array("dot_general: lhs", lhs, FLOATS), check_weight("dot_general: rhs", rhs)
+    return contract(
+        "dot_general", lhs, rhs, dimension_numbers, preferred_element_type, out_sharding, recipe
+    )
+
+
+def check_weight(what: str, w: Any) -> Operand:
+    if isinstance(w, Quantized):
+        return check_quantized(what, w, [TILE])
+    return check_array(what, w, FLOATS)
+
+
+class Axes(NamedTuple):
+    """The axes of one operand, by their part in the contraction."""
+
+    batch: list[int]
+    free: list[int]
+    contracted: list[int]
+
+
+def contract(
+    op: str,
+    x: jax.Array,
+    w: Operand,
+    dimension_numbers: lax.DotDimensionNumbers,
+    out_dtype: DTypeLike | None,
+    out_sharding: Any,
+    recipe: Recipe,
+) -> jax.Array:
+    """`dot_general` on checked operands. Errors name `op`."""
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"{op}: recipe must be a Recipe, got {recipe!r}")
+    out_dtype = x.dtype if out_dtype is None else out_dtype
+    out_dtype = check_dtype(f"{op}: preferred_element_type", out_dtype, FLOATS)
+    x_axes, w_axes = _sort_axes(op, x.shape, w.shape, dimension_numbers)
+
+    # A weight stored [N, K] stays so: the quantize kernel transposes for nothing.
+    transposed = min(w_axes.contracted, default=-1) > max(w_axes.free, default=-1)
+    matrix = [w_axes.free, w_axes.contracted] if transposed else [w_axes.contracted, w_axes.free]
+    features = [w.shape[axis] for axis in w_axes.free]
+    if isinstance(w, Quantized):
+        w = _order_batch(op, w, w_axes)
+    else:
+        w = _regroup(w, w_axes.batch, matrix)
+    x = _regroup(x, x_axes.batch + x_axes.free, [x_axes.contracted])
+
+    y = primitive.apply(Linear(recipe, transposed, out_dtype), x, w)
+    y = y.reshape(*y.shape[:-1], *features) if len(features) != 1 else y
+    return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
+def _sort_axes(
+    op: str, x_shape: Sequence[int], w_shape: Sequence[int], dimension_numbers: Any
+) -> tuple[Axes, Axes]:
+    given = f"got {dimension_numbers!r} for shapes {x_shape} and {w_shape}"
+    try:
+        (x_contracted, w_contracted), (x_batch, w_batch) = (
+            [list(axes) for axes in pair] for pair in dimension_numbers
+        )
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{op}: dimension_numbers must be ((lhs_contracted, rhs_contracted), "
+            f"(lhs_batch, rhs_batch)), {given}"
+        ) from None
+
+    def sort(ndim: int, batch: list[int], contracted: list[int]) -> Axes:
+        named = batch + contracted
+        if not all(is_int(i) and 0 <= i < ndim for i in named) or len(set(named)) < len(named):
+            raise ValueError(f"{op}: axes must be distinct and in range, {given}")
+        return Axes(batch, [i for i in range(ndim) if i not in named], contracted)
+
+    axes = sort(len(x_shape), x_batch, x_contracted), sort(len(w_shape), w_batch, w_contracted)
+    for part, of_x, of_w in ("batch", x_batch, w_batch), ("contracted", x_contracted, w_contracted):
+        if [x_shape[i] for i in of_x] != [w_shape[i] for i in of_w]:
+            raise ValueError(f"{op}: the {part} axes must have the same sizes, {given}")
+    return axes
+
+
+def _regroup(x: jax.Array, kept: list[int], groups: list[list[int]]) -> jax.Array:
+    """Puts the `kept` axes first, and then one flattened axis for each group."""
+    shape = [x.shape[i] for i in kept] + [math.prod(x.shape[i] for i in group) for group in groups]
+    return x.transpose(kept + [i for group in groups for i in group]).reshape(shape)
+
+
+def _order_batch(op: str, w: Quantized, axes: Axes) -> Quantized:
+    matrix = [len(w.shape) - 2, len(w.shape) - 1]
+    if len(axes.contracted) != 1 or sorted(axes.contracted + axes.free) != matrix:
+        raise ValueError(
+            f"{op}: a Quantized weight must contract one of its last two axes and keep the other, "
+            f"with only batch axes before them; got shape {w.shape} with contracted axes "
+            f"{axes.contracted} and batch axes {axes.batch}"
+        )
+    return jax.tree.map(lambda leaf: leaf.transpose(axes.batch + matrix), w)

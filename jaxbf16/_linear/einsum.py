@@ -1,0 +1,96 @@
+"""`einsum`: subscripts to a `dot_general` whose second operand stays the weight."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from opt_einsum.parser import parse_einsum_input
+
+from jaxbf16._linear.dot_general import Weight, check_weight, contract
+from jaxbf16._linear.products import Operand
+from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
+from jaxbf16._ops.checks import FLOATS, check_array
+from jaxbf16._ops.quantized import Quantized
+
+
+def einsum(
+    subscripts: str,
+    x: ArrayLike,
+    w: Weight,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    recipe: Recipe = DEFAULT_RECIPE,
+) -> jax.Array:
+    """`jnp.einsum` of two operands in blockwise FP8. Fits Flax's `einsum_op=`.
+
+    `w` is the weight. Contracted axes are flattened in the order that they have in `x`.
+    `precision` is ignored. See `matmul` and `dot_general`.
+
+    >>> einsum("bsd,dhk->bshk", jnp.ones((2, 3, 128)), jnp.ones((128, 4, 32))).shape
+    (2, 3, 4, 32)
+    """
+    x, w = check_array("einsum: x", x, FLOATS), check_weight("einsum: w", w)
+    of_x, of_w, of_y = _parse(subscripts, x.shape, w.shape)
+
+    # An axis of size 1 broadcasts against the other operand's, which is as if it were not there.
+    x_sizes, w_sizes = dict(zip(of_x, x.shape, strict=True)), dict(zip(of_w, w.shape, strict=True))
+    in_x = [c for c, size in x_sizes.items() if size != 1 or w_sizes.get(c, 1) == 1]
+    in_w = [c for c, size in w_sizes.items() if size != 1 or x_sizes.get(c, 1) == 1]
+    x_labels = "".join(c for c in in_x if c in in_w or c in of_y)
+    w_labels = "".join(c for c in in_w if c in in_x or c in of_y)
+    x = _reduce(x, of_x, x_labels)
+    w = _reduce_weight(w, of_w, w_labels)
+
+    batch = [c for c in x_labels if c in w_labels and c in of_y]
+    contracted = [c for c in x_labels if c not in of_y]
+    dimension_numbers = (
+        ([x_labels.index(c) for c in contracted], [w_labels.index(c) for c in contracted]),
+        ([x_labels.index(c) for c in batch], [w_labels.index(c) for c in batch]),
+    )
+    y = contract("einsum", x, w, dimension_numbers, preferred_element_type, None, recipe)
+    y_labels = batch + [c for c in x_labels + w_labels if c not in batch + contracted]
+    y = y.transpose([y_labels.index(c) for c in of_y])
+    return y if out_sharding is None else jax.reshard(y, out_sharding)
+
+
+def _parse(subscripts: str, *shapes: tuple[int, ...]) -> tuple[str, str, str]:
+    """One label for each axis of x, w and the result."""
+    if not isinstance(subscripts, str):
+        raise TypeError(f"einsum: subscripts must be a string, got {subscripts!r}")
+    problem = (
+        f"einsum: {subscripts!r} does not fit x of shape {shapes[0]} and w of shape {shapes[1]}"
+    )
+    try:
+        inputs, output, _ = parse_einsum_input((subscripts, *shapes), shapes=True)
+    except (ValueError, IndexError) as error:
+        raise ValueError(f"{problem}: {error}") from None
+    of_x, of_w = inputs.split(",")
+    if (len(of_x), len(of_w)) != tuple(map(len, shapes)):
+        raise ValueError(f"{problem}: each axis needs one label")
+    axes = list(zip(of_x + of_w, shapes[0] + shapes[1], strict=True))
+    for label, _ in axes:
+        if len(sizes := {size for c, size in axes if c == label} - {1}) > 1:
+            raise ValueError(f"{problem}: axis {label!r} has sizes {sorted(sizes)}")
+    return of_x, of_w, output
+
+
+def _reduce(x: jax.Array, labels: str, kept: str) -> jax.Array:
+    """Takes diagonals, and sums the axes that are not `kept`, in float32."""
+    if labels == kept:
+        return x
+    return jnp.einsum(f"{labels}->{kept}", x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _reduce_weight(w: Operand, labels: str, kept: str) -> Operand:
+    if not isinstance(w, Quantized):
+        return _reduce(w, labels, kept)
+    if labels != kept:
+        raise ValueError(
+            f"einsum: a Quantized weight cannot be summed or broadcast by itself, got axes "
+            f"{labels!r} of shape {w.shape}, of which only {kept!r} take part"
+        )
+    return w

@@ -1,0 +1,1 @@
+"""The primitives, and the scaffold that they share."""

@@ -1,0 +1,51 @@
+"""`dequantize`: blockwise FP8 back to an ordinary array."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
+
+from jaxbf16._ops.checks import FLOATS, DType, check_dtype
+from jaxbf16._ops.op import Op, Result
+from jaxbf16._ops.quantized import Block, Quantized, check_quantized, spread
+
+
+def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Multiplies each value by its scale, in float32, and rounds once. Not differentiable.
+
+    The result saturates at the largest finite number of `dtype`: bfloat16, float16 or float32.
+
+    >>> from jaxbf16 import quantize
+    >>> dequantize(quantize(jnp.array([[1.0, -0.3]])))
+    Array([[ 1.    , -0.3125]], dtype=float32)
+    """
+    q = check_quantized("dequantize: q", q)
+    op = Dequantize("xla", q.block, check_dtype("dequantize: dtype", dtype, FLOATS))
+    return op(q.values, q.scales)[0]
+
+
+def decode(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """The arithmetic of `dequantize`, for use inside other ops."""
+    values, scales = q.values.astype(jnp.float32), spread(q.scales, q.block, q.shape)
+    product = values * scales
+    top = np.float32(jnp.finfo(dtype).max)
+    overflowed = (jnp.abs(product) > top) & jnp.isfinite(values) & jnp.isfinite(scales)
+    return jnp.where(overflowed, jnp.copysign(top, product), product).astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Dequantize(Op):
+    name = "dequantize"
+
+    block: Block
+    dtype: DType
+
+    def results(self, values: ShapedArray, scales: ShapedArray) -> list[Result]:
+        batch = jnp.broadcast_shapes(values.shape[:-2], scales.shape[:-2])
+        return [Result((*batch, *values.shape[-2:]), self.dtype)]
+
+    def xla(self, values: jax.Array, scales: jax.Array) -> list[jax.Array]:
+        return [decode(Quantized(values, scales, self.block), self.dtype)]

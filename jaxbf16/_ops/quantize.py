@@ -1,0 +1,193 @@
+"""`quantize`: an array to blockwise FP8, in one or both of the layouts that a GEMM reads."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
+from jax.interpreters import partial_eval
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxbf16._ops.checks import E5M2, FLOATS, FP8S, DType, check_array, check_bool, check_dtype
+from jaxbf16._ops.op import Op, Result
+from jaxbf16._ops.quantized import (
+    COLUMN,
+    COLUMN_MAJOR,
+    ROW,
+    ROW_MAJOR,
+    Block,
+    Quantized,
+    blocking_code,
+    check_block,
+    offer_transpose,
+    scales_shape,
+    spread,
+)
+from jaxbf16._runtime.backends import Backend, check_backend
+
+SMALLEST_SCALE = np.float32(2.0**-126)
+FP8_NAN = np.uint8(0x7F)
+
+
+def quantize(
+    x: ArrayLike,
+    block: Block = ROW,
+    dtype: DTypeLike = jnp.float8_e4m3fn,
+    *,
+    power_of_two: bool = True,
+    backend: Backend = "auto",
+) -> Quantized:
+    """Rounds `x` to FP8, with one float32 scale for each block. Not differentiable.
+
+    A block that holds inf or NaN gets a NaN scale, and other blocks are untouched. Every back end
+    gives the same bytes.
+
+    Args:
+        x: `[..., R, C]`, in bfloat16, float16 or float32.
+        block: `(1, 128)`, `(128, 1)` or `(128, 128)`. Blocks at the edges are partial.
+        dtype: float8_e4m3fn or float8_e5m2.
+        power_of_two: Whether a scale is the smallest power of two that brings its block into
+            range, or is the block's largest magnitude over the format's.
+        backend: "auto", "xla" or "cuda".
+
+    >>> q = quantize(jnp.full((2, 200), 7.0))
+    >>> q.values.shape, q.scales.shape, float(q.values[0, 0]), float(q.scales[0, 0])
+    ((2, 200), (2, 2), 448.0, 0.015625)
+    """
+    x = check_array("quantize: x", x, FLOATS, min_ndim=2)
+    block = check_block("quantize: block", block)
+    check_backend("quantize", backend, Quantize.native_backends)
+    op = Quantize(
+        backend,
+        dtype=check_dtype("quantize: dtype", dtype, FP8S),
+        power_of_two=check_bool("quantize: power_of_two", power_of_two),
+        row_major=block,
+    )
+    [q] = op.apply(x)
+    if block != ROW and isinstance(x, jax.core.Tracer):
+        # A GEMM reads `q.mT`, and all else reads `q`. The kernel can write either without a
+        # transpose, so trace both: the compiler drops the one that goes unused.
+        other = dataclasses.replace(op, row_major=None, column_major=block)
+        offer_transpose(q, other.apply(x)[0].mT)
+    return q
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(Op):
+    """Gives values and scales for `row_major`, then for `column_major`, reading x once.
+
+    Results have x's logical shape. The two differ in how the kernel lays them out in memory.
+    """
+
+    name = "quantize"
+    native_backends = ("cuda",)
+
+    dtype: DType
+    power_of_two: bool
+    row_major: Block | None = None
+    column_major: Block | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in (self.row_major, self.column_major) if block]
+
+    def apply(self, x: jax.Array) -> list[Quantized]:
+        results = iter(self(x))
+        return [Quantized(next(results), next(results), block) for block in self.blocks]
+
+    def results(self, x: ShapedArray | jax.Array) -> list[Result]:
+        pairs = [
+            (Result(x.shape, self.dtype), Result(scales_shape(x.shape, block), jnp.float32))
+            for block in self.blocks
+        ]
+        return [result for pair in pairs for result in pair]
+
+    def xla(self, x: jax.Array) -> list[jax.Array]:
+        sign, magnitude = _sign_and_magnitude(x)
+        results = []
+        for block in self.blocks:
+            scales = self._scales(_block_maxima(magnitude, block))
+            scaled = magnitude * spread(_reciprocal(scales), block, x.shape)
+            # A cast to FP8 does not saturate.
+            rounded = jnp.minimum(scaled, np.float32(jnp.finfo(self.dtype).max)).astype(self.dtype)
+            bits = jnp.where(jnp.isnan(scaled), FP8_NAN, rounded.view(jnp.uint8) | sign)
+            results += [bits.view(self.dtype), scales]
+        return results
+
+    def _scales(self, amax: jax.Array) -> jax.Array:
+        info = jnp.finfo(self.dtype)
+        if self.power_of_two:
+            # `top` is 1.75 * 2^(maxexp - 1). The sum carries just when a significand is over 1.75.
+            exponent = ((amax.view(jnp.int32) + 0x1FFFFF) >> 23) - (info.maxexp - 1)
+            scales = (jnp.maximum(exponent, 1) << 23).view(jnp.float32)
+        else:
+            scales = jnp.maximum(amax * np.float32(1 / float(info.max)), SMALLEST_SCALE)
+        return jnp.where(jnp.isfinite(amax), scales, jnp.nan)
+
+    def native(self, x: jax.Array) -> list[jax.Array]:
+        # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
+        matrices = 1 if self.blocks == [ROW] else math.prod(x.shape[:-2])
+        stacked = x.reshape(matrices, -1, x.shape[-1])
+        layouts = []
+        if self.row_major:
+            layouts += [ROW_MAJOR, COLUMN_MAJOR if self.row_major == ROW else ROW_MAJOR]
+        if self.column_major:
+            layouts += [COLUMN_MAJOR, ROW_MAJOR if self.column_major == COLUMN else COLUMN_MAJOR]
+        types = [jax.ShapeDtypeStruct(*result) for result in self.results(stacked)]
+        outputs = jax.ffi.ffi_call("jaxbf16_quantize", types, output_layouts=layouts)(
+            stacked,
+            row_major=blocking_code(self.row_major),
+            column_major=blocking_code(self.column_major),
+            e5m2=self.dtype == E5M2,
+            power_of_two=self.power_of_two,
+        )
+        return [y.reshape(like.shape) for y, like in zip(outputs, self.results(x), strict=True)]
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """`1 / x`, rounded as the kernel rounds it. XLA's own division is not exact on a GPU."""
+    bits = x.view(jnp.int32)
+    significand = bits & 0x7FFFFF | 0x800000
+    guess = (2.0**47 / significand.astype(jnp.float32)).astype(jnp.int32)
+    remainder = -significand * guess  # 2^47 - significand * guess is small, so wrapping keeps it.
+    quotient = guess + (2 * remainder + significand) // (2 * significand)
+    inverse = ((252 - (bits >> 23)) << 23) + quotient
+    return jnp.where(jnp.isnan(x), x, inverse.view(jnp.float32))
+
+
+def _sign_and_magnitude(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """FP8's sign bit, and |x| in float32 with subnormals as zero."""
+    # Going through the bits also keeps XLA from skipping the rounding that produced x.
+    width = 8 * x.dtype.itemsize
+    bits = x.view(f"uint{width}")
+    sign = (bits >> (width - 1)).astype(jnp.uint8) << 7
+    magnitude = (bits << 1 >> 1).view(x.dtype).astype(jnp.float32)
+    return sign, jnp.where(magnitude < SMALLEST_SCALE, 0, magnitude)
+
+
+def _block_maxima(magnitude: jax.Array, block: Block) -> jax.Array:
+    # A float maximum drops NaN on CPUs. As integers, the bits keep their order with NaN on top.
+    *batch, rows, columns = scales_shape(magnitude.shape, block)
+    edges = [(0, -size % side) for size, side in zip(magnitude.shape[-2:], block, strict=True)]
+    bits = jnp.pad(magnitude.view(jnp.uint32), [(0, 0)] * len(batch) + edges)
+    blocks = bits.reshape(*batch, rows, block[0], columns, block[1])
+    return lax.bitcast_convert_type(blocks.max(axis=(-3, -1)), jnp.float32)
+
+
+def _drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Under `jax.checkpoint`, each pass needs one layout only."""
+    if not any(used):
+        return [False], None
+    if any(used[:2]) and any(used[-2:]):
+        return [True], eqn
+    unused, kept = ("column_major", slice(2)) if any(used[:2]) else ("row_major", slice(2, 4))
+    op = dataclasses.replace(eqn.params["op"], **{unused: None})
+    return [True], eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[kept])
+
+
+partial_eval.dce_rules[Quantize.primitive] = _drop_unused_layout

@@ -1,0 +1,1 @@
+"""Devices, back ends and the native extension."""

@@ -1,0 +1,59 @@
+import os
+
+# Several test processes share one GPU, and tuning XLA's own products only costs time here.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+import jaxbf16
+from jaxbf16._runtime.warn import warn_once
+
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_num_cpu_devices", 8)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (found := jaxbf16.capabilities()).fp8_gemm:
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(found.why)
+
+
+@pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["xla", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+def gemm_backend(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def fresh_warnings():
+    warn_once.cache_clear()
+    jax.clear_caches()
+    yield
+    jax.clear_caches()

@@ -1,0 +1,34 @@
+"""Reads traced, lowered and compiled programs."""
+
+import re
+
+import jax
+from jax.extend.core import subjaxprs
+
+
+def equations(jaxpr):
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def lowered_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def custom_calls(text, op):
+    return [line for line in text.splitlines() if f"custom_call @jaxbf16_{op}(" in line]
+
+
+def compiled_opcodes(fn, *args):
+    """Every opcode in the optimized program, those inside fusions included."""
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    return re.findall(r"= (?:\(.*?\)|\S+) ([\w-]+)\(", text)
+
+
+def value_and_pullback(fn):
+    def both(x, w, dy):
+        y, pullback = jax.vjp(fn, x, w)
+        return y, *pullback(dy)
+
+    return both

@@ -1,0 +1,128 @@
+import doctest
+import importlib
+import pkgutil
+import subprocess
+import sys
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from programs import custom_calls, lowered_for_cuda
+
+import jaxbf16
+from jaxbf16._runtime import extension
+
+
+def fake_gpu(capability, version="cuda 13000"):
+    return types.SimpleNamespace(
+        platform="gpu",
+        device_kind="Some GPU",
+        compute_capability=capability,
+        client=types.SimpleNamespace(platform_version=version),
+    )
+
+
+def python(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_importing_starts_no_device_and_sets_no_flag():
+    script = """
+import sys, jax
+from jax._src import xla_bridge
+before = dict(jax.config.values)
+import jaxbf16
+print(xla_bridge.backends_are_initialized(), before == dict(jax.config.values), "jaxbf16._native" in sys.modules)
+"""  # noqa: E501
+    assert python("-c", script).split() == ["False", "True", "False"]
+
+
+def test_self_check():
+    report = python("-m", "jaxbf16")
+    assert f"jax {jax.__version__}" in report
+    assert ("cublaslt" if jaxbf16.capabilities().fp8_gemm else "need an NVIDIA Hopper") in report
+    assert report.count(" ok ") >= 6
+
+
+def test_docstring_examples():
+    names = [module.name for module in pkgutil.walk_packages(jaxbf16.__path__, "jaxbf16.")]
+    modules = [importlib.import_module(name) for name in names if name != extension.MODULE]
+    failed, attempted = map(sum, zip(*map(doctest.testmod, modules), strict=True))
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("device", "bf16", "why"),
+    [
+        (jax.devices("cpu")[0], True, "cpu is not an NVIDIA GPU"),
+        (fake_gpu("7.5"), False, "bf16 needs compute capability 8.0"),
+        (fake_gpu("8.0"), True, "Some GPU has 8.0"),
+        (fake_gpu("10.0"), True, "Some GPU has 10.0"),
+        (fake_gpu("gfx942", "rocm 7"), True, "Some GPU is not an NVIDIA GPU"),
+    ],
+)
+def test_capabilities_without_a_fast_path(device, bf16, why):
+    found = jaxbf16.capabilities(device)
+    assert (found.bf16, found.fp8_gemm) == (bf16, False)
+    assert why in found.why
+
+
+@pytest.mark.parametrize(
+    ("jaxlib", "cublaslt", "message"),
+    [
+        ("0.10.2", 120803, r"needs cuBLAS 12\.9\.0 or later, found 12\.8\.3"),
+        ("9.0.0", 130100, r"built against jaxlib 9\.0\.0, which is newer than the installed"),
+    ],
+)
+def test_mismatched_libraries_are_named(jaxlib, cublaslt, message, monkeypatch):
+    native = types.ModuleType(extension.MODULE)
+    native.__spec__, native.jaxlib_version, native.cublaslt_version = 1, jaxlib, lambda: cublaslt
+    monkeypatch.setitem(sys.modules, extension.MODULE, native)
+    with pytest.raises(extension.Unavailable, match=message):
+        extension.load()
+
+
+def test_a_library_that_does_not_load_is_named(monkeypatch):
+    def fail(name):
+        raise ImportError("libcublasLt.so.13: cannot open shared object file")
+
+    loader = types.SimpleNamespace(util=types.SimpleNamespace(find_spec=str), import_module=fail)
+    monkeypatch.setattr(extension, "importlib", loader)
+    with pytest.raises(extension.Unavailable, match=r"libcublasLt\.so\.13: cannot open .* cuda13"):
+        extension.load()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jaxbf16.quantize(x, backend="cuda"),
+        lambda x: jaxbf16.split(x, 0, 2, backend="cuda"),
+        lambda x: jaxbf16.fp8_gemm(*[jaxbf16.quantize(x)] * 2, backend="cublaslt"),
+        lambda x: jaxbf16.matmul(x, x, recipe=jaxbf16.Recipe(backend="cublaslt")),
+    ],
+)
+def test_a_named_back_end_that_cannot_serve_says_why(call):
+    with pytest.raises(ValueError, match=r"back end cannot serve: .* Hopper .* is for cpu"):
+        call(jax.device_put(jnp.ones((4, 4)), jax.devices("cpu")[0]))
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+def test_auto_on_another_gpu_warns_once(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [fake_gpu("8.0")])
+    x = jax.ShapeDtypeStruct((128, 128), jnp.bfloat16)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = lowered_for_cuda(lambda x: jaxbf16.matmul(jaxbf16.matmul(x, x), x), x)
+    [warning] = caught
+    assert 'slow "xla" back end' in str(warning.message)
+    assert "Some GPU has 8.0" in str(warning.message)
+    assert not custom_calls(text, "fp8_gemm")
+
+
+def test_the_xla_recipe_makes_no_custom_call():
+    x, recipe = jnp.ones((128, 128)), jaxbf16.Recipe(backend="xla")
+    gradient = jax.grad(lambda x: jaxbf16.matmul(x, x, recipe=recipe).sum())
+    assert "custom_call" not in lowered_for_cuda(gradient, x)
