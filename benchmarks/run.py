@@ -1,0 +1,67 @@
+"""Times jaxbf16 against its baselines under sustained load, and writes JSON and a plot."""
+
+import argparse
+import json
+from pathlib import Path
+
+import jax
+from cases import SUITES, Case, Sizes
+from report import Row, plot, table
+from timer import time_sustained
+
+import jaxbf16
+
+
+def measure(case: Case, seconds: float) -> list[Row]:
+    timings = time_sustained(case.contenders, seconds, case.turn)
+    pairs = list(zip(case.contenders, timings, strict=True))
+    rates = [contender.work / timing.seconds / 1e12 for contender, timing in pairs]
+    return [
+        Row(case.name, c.name, t.seconds * 1e6, t.error, rate, case.unit, rate / rates[0])
+        for (c, t), rate in zip(pairs, rates, strict=True)
+    ]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each contender of a case")
+    parser.add_argument("--shrink", type=int, default=1, help="divide every axis, for a trial")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite is called {', '.join(unknown)}; there are {', '.join(SUITES)}")
+    if not arguments.seconds > 0 or not 1 <= arguments.shrink <= 512:
+        parser.error("--seconds must be positive, and --shrink from 1 to 512")
+    if not (found := jaxbf16.capabilities()).fp8_gemm and arguments.shrink == 1:
+        parser.error(f"{found.why}. To try the benchmarks on this device, pass --shrink 32.")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot write to {arguments.out}: {error.strerror}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, sustained"
+    print(title)
+    results = {}
+    for suite in arguments.suites or SUITES:
+        cases = SUITES[suite](Sizes(arguments.shrink))
+        rows = [row for case in cases for row in measure(case, arguments.seconds)]
+        print(f"\n{suite}\n{table(rows)}", flush=True)
+        results[suite] = rows
+
+    record = {
+        "setting": title,
+        "jaxbf16": jaxbf16.__version__,
+        "suites": {suite: [row._asdict() for row in rows] for suite, rows in results.items()},
+    }
+    (arguments.out / "results.json").write_text(json.dumps(record, indent=2) + "\n")
+    plot(results, title, arguments.out / "results.png")
+    print(f"\nWrote results.json and results.png in {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The one timer that every case uses."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+WARM_UP_SECONDS = 1.0  # A GPU's clocks settle lower after about this long under load.
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """One way to do a case's work.
+
+    Attributes:
+        launch: Starts `runs` runs without waiting for them.
+        work: The FLOPs or bytes of one run.
+        wait: Waits for all launches, given what the last one returned.
+    """
+
+    name: str
+    launch: Callable[[], Any]
+    work: float
+    runs: int = 1
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    seconds: float  # For one run: the mean over turns.
+    error: float  # The standard error of that mean, relative to it.
+
+
+def seconds_per_launch(contender: Contender, launches: int) -> float:
+    start = time.perf_counter()
+    for _ in range(launches - 1):
+        contender.launch()
+    contender.wait(contender.launch())
+    return (time.perf_counter() - start) / launches
+
+
+def time_sustained(contenders: Sequence[Contender], seconds: float, turn: float) -> list[Timing]:
+    """Keeps the device busy for `seconds` with each contender, in turns of about `turn` seconds."""
+    turn = min(turn, seconds / 2)
+    launches = []
+    for contender in contenders:
+        seconds_per_launch(contender, 1)  # Compiles.
+        launches.append(max(1, round(turn / seconds_per_launch(contender, 3))))
+
+    # Each turn inherits the heat of the one before, so every contender follows every other.
+    orders = itertools.cycle(itertools.permutations(range(len(contenders))))
+
+    def one_round() -> list[float]:
+        times = {i: seconds_per_launch(contenders[i], launches[i]) for i in next(orders)}
+        return [times[i] / contender.runs for i, contender in enumerate(contenders)]
+
+    warm_at = time.perf_counter() + min(WARM_UP_SECONDS, seconds)
+    while time.perf_counter() < warm_at:
+        one_round()
+    rounds = np.array([one_round() for _ in range(round(seconds / turn))])
+    means, errors = rounds.mean(axis=0), rounds.std(axis=0, ddof=1) / np.sqrt(len(rounds))
+    return [Timing(mean, error / mean) for mean, error in zip(means, errors, strict=True)]

@@ -1,0 +1,47 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cases
+import pytest
+import timer
+
+RUN = Path(cases.__file__).with_name("run.py")
+
+
+def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
+    log = []
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: sum(log) / 1000)
+    contenders = [
+        timer.Contender("slow", lambda: log.append(50), work=1),
+        timer.Contender("fast", lambda: log.append(20), work=1, runs=4),
+    ]
+    timings = timer.time_sustained(contenders, seconds=0.2, turn=0.1)
+    assert [timing.seconds for timing in timings] == pytest.approx([0.05, 0.005])
+    slow, fast = [50] * 2, [20] * 5
+    assert log[-14:] in (slow + fast + fast + slow, fast + slow + slow + fast)
+
+
+@pytest.mark.parametrize("suite", cases.SUITES)
+def test_every_contender_runs(suite):
+    case = next(cases.SUITES[suite](cases.Sizes(128)))
+    assert len(case.contenders) > 1
+    for contender in case.contenders:
+        assert timer.seconds_per_launch(contender, 1) > 0
+
+
+def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
+    command = [
+        sys.executable,
+        RUN,
+        "quantize",
+        "--shrink=128",
+        "--seconds=0.01",
+        f"--out={tmp_path}",
+    ]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    copy, *others = json.loads((tmp_path / "results.json").read_text())["suites"]["quantize"]
+    assert (copy["contender"], copy["relative"]) == ("copy", 1)
+    assert all(row["contender"] in printed for row in others)
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
