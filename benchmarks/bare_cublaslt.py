@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -11,14 +12,16 @@ import jax.numpy as jnp
 
 from jaxbf16 import Quantized
 
-# From library_types.h and cublasLt.h.
+# From cuda.h, library_types.h and cublasLt.h.
 R_32F, R_16BF, R_8F_E4M3, COMPUTE_32F, OP_T = 0, 14, 28, 68, 1
 TRANSA, A_SCALE_POINTER, B_SCALE_POINTER, A_SCALE_MODE, B_SCALE_MODE = 3, 17, 18, 31, 32
 VEC128_32F, BLK128X128_32F = 4, 5
 MAX_WORKSPACE_BYTES = 1
+EVENT_DISABLE_TIMING = 2
 HEURISTIC_RESULT_BYTES = 96  # It starts with the algorithm.
 
 WORKSPACE_BYTES = 32 << 20  # What the manual recommends for Hopper.
+EVENTS = 2
 
 
 def call(function: Any, *arguments: Any) -> None:
@@ -43,9 +46,17 @@ class BareCublasLt:
         self.lt = ctypes.CDLL("libcublasLt.so.13")  # The copy that JAX has loaded.
         call(self.driver.cuCtxSetCurrent, create(self.driver.cuDevicePrimaryCtxRetain, 0))
         self.handle = create(self.lt.cublasLtCreate)
+        events = [create(self.driver.cuEventCreate, EVENT_DISABLE_TIMING) for _ in range(EVENTS)]
+        self.events = itertools.cycle(events)
 
-    def wait(self, _: object = None) -> None:
-        call(self.driver.cuCtxSynchronize)
+    def record(self) -> c_void_p:
+        """Marks the end of what has been launched. The last EVENTS marks can be waited for."""
+        event = next(self.events)
+        call(self.driver.cuEventRecord, event, None)
+        return event
+
+    def wait(self, event: c_void_p) -> None:
+        call(self.driver.cuEventSynchronize, event)
 
     def plan(self, a: Quantized, b: Quantized, out: jax.Array) -> Callable[[], None]:
         """Gives a launch of `out = a @ b.mT`, for a in 1x128 and b in 128x128, K % 512 == 0."""

@@ -78,12 +78,16 @@ def bare_cublaslt(sets: Sequence[Sequence[Quantized]], flops: float) -> Contende
     library = BareCublasLt()
     results = [jnp.zeros((a.shape[0], b.shape[0]), jnp.bfloat16) for a, b in sets]
     launches = [library.plan(a, b, out) for (a, b), out in zip(sets, results, strict=True)]
-    library.wait(launches[0]())
+
+    def launch_all() -> Any:
+        for launch in launches:
+            launch()
+        return library.record()
+
+    library.wait(launch_all())
     if not jnp.allclose(results[0], jaxbf16.fp8_gemm(*sets[0]), rtol=1e-2, atol=1e-2):
         raise RuntimeError("bare cuBLASLt and fp8_gemm disagree")
-    return Contender(
-        "bare cuBLASLt", lambda: [launch() for launch in launches], flops, len(sets), library.wait
-    )
+    return Contender("bare cuBLASLt", launch_all, flops, len(sets), library.wait)
 
 
 def with_column_major_scales(values: jax.Array, scales: jax.Array, b: Quantized) -> jax.Array:

@@ -19,7 +19,7 @@ class Contender:
     Attributes:
         launch: Starts `runs` runs without waiting for them.
         work: The FLOPs or bytes of one run.
-        wait: Waits for all launches, given what the last one returned.
+        wait: Waits for the end of a launch, given what it returned.
     """
 
     name: str
@@ -36,10 +36,13 @@ class Timing:
 
 
 def seconds_per_launch(contender: Contender, launches: int) -> float:
+    """From the end of one launch to the end of a later one, with the device's queue never empty."""
+    first, last = contender.launch(), contender.launch()
+    contender.wait(first)
     start = time.perf_counter()
     for _ in range(launches - 1):
-        contender.launch()
-    contender.wait(contender.launch())
+        last = contender.launch()
+    contender.wait(last)
     return (time.perf_counter() - start) / launches
 
 

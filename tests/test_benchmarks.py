@@ -11,16 +11,20 @@ RUN = Path(cases.__file__).with_name("run.py")
 
 
 def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
-    log = []
-    monkeypatch.setattr(timer.time, "perf_counter", lambda: sum(log) / 1000)
-    contenders = [
-        timer.Contender("slow", lambda: log.append(50), work=1),
-        timer.Contender("fast", lambda: log.append(20), work=1, runs=4),
-    ]
-    timings = timer.time_sustained(contenders, seconds=0.2, turn=0.1)
+    queued, finished = [], [0]  # A simulated device, in milliseconds.
+
+    def contender(milliseconds, runs):
+        def launch():
+            queued.append(milliseconds)
+            return sum(queued)
+
+        return timer.Contender("", launch, 1, runs, wait=finished.append)
+
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: finished[-1] / 1000)
+    timings = timer.time_sustained([contender(50, 1), contender(20, 4)], seconds=0.2, turn=0.1)
     assert [timing.seconds for timing in timings] == pytest.approx([0.05, 0.005])
-    slow, fast = [50] * 2, [20] * 5
-    assert log[-14:] in (slow + fast + fast + slow, fast + slow + slow + fast)
+    slow, fast = [50] * 3, [20] * 6
+    assert queued[-18:] in (slow + fast + fast + slow, fast + slow + slow + fast)
 
 
 @pytest.mark.parametrize("suite", cases.SUITES)

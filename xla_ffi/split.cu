@@ -7,13 +7,23 @@
 namespace jaxbf16 {
 namespace {
 
-auto KernelFor(const split::Problem& problem) {
+template <typename Unit>
+cudaError_t LaunchFor(const split::Problem& problem, cudaStream_t stream) {
+  constexpr int kThreads = split::ThreadsFor(sizeof(Unit));
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = true;
+  const dim3 blocks(CeilDiv(problem.rows * problem.width, kThreads * split::kVector));
+  const cudaLaunchConfig_t config{blocks, dim3(kThreads), 0, stream, &overlap, 1};
+  return cudaLaunchKernelEx(&config, split::Kernel<Unit>, problem);
+}
+
+cudaError_t Launch(const split::Problem& problem, cudaStream_t stream) {
   const uint64_t bits = reinterpret_cast<uintptr_t>(problem.x) | problem.width;
-  if (bits % 16 == 0) return split::Kernel<uint4>;
-  if (bits % 8 == 0) return split::Kernel<uint64_t>;
-  if (bits % 4 == 0) return split::Kernel<uint32_t>;
-  if (bits % 2 == 0) return split::Kernel<uint16_t>;
-  return split::Kernel<uint8_t>;
+  if (bits % 16 == 0) return LaunchFor<uint4>(problem, stream);
+  if (bits % 8 == 0) return LaunchFor<uint64_t>(problem, stream);
+  if (bits % 4 == 0) return LaunchFor<uint32_t>(problem, stream);
+  if (bits % 2 == 0) return LaunchFor<uint16_t>(problem, stream);
+  return LaunchFor<uint8_t>(problem, stream);
 }
 
 ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::AnyBuffer ranks,
@@ -42,9 +52,7 @@ ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::Any
                                static_cast<uint64_t>(rows),
                                length / nranks * ffi::ByteWidth(x.element_type()),
                                nranks};
-  const int64_t blocks = CeilDiv(out->size_bytes(), split::kBytesPerBlock);
-  KernelFor(problem)<<<blocks, split::kThreads, 0, stream>>>(problem);
-  return CheckCuda("split", cudaGetLastError());
+  return CheckCuda("split", Launch(problem, stream));
 }
 
 }  // namespace

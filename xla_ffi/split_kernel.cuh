@@ -7,10 +7,13 @@
 
 namespace jaxbf16::split {
 
-inline constexpr int kThreads = 256;
 inline constexpr int kVector = sizeof(uint4);
-inline constexpr int kVectorsPerThread = 2;
-inline constexpr int kBytesPerBlock = kThreads * kVectorsPerThread * kVector;
+
+// Large blocks read and write memory in longer runs. Where rows are not whole vectors, though, one
+// slow warp at a row's end would hold up a large block.
+__host__ __device__ constexpr int ThreadsFor(size_t unit_size) {
+  return unit_size == kVector ? 1024 : 256;
+}
 
 // Sizes are in bytes. Each run of `rows_per_rank` rows has its own rank.
 struct Problem {
@@ -60,31 +63,22 @@ __device__ void CopyUnits(const Problem& p, uint64_t row, uint64_t column, uint8
 
 // Unit is the widest type that divides the width and the address of x.
 template <typename Unit>
-__global__ void __launch_bounds__(kThreads) Kernel(const Problem p) {
-  constexpr bool kAligned = sizeof(Unit) == kVector;
-  const uint8_t* const end = p.x + p.rows * p.nranks * p.width;
-  const uint64_t first = uint64_t{blockIdx.x} * kBytesPerBlock + threadIdx.x * kVector;
+__global__ void __launch_bounds__(ThreadsFor(sizeof(Unit))) Kernel(const Problem p) {
+  const uint64_t at = (uint64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kVector;
+  const uint64_t row = at / p.width, column = at - row * p.width;
+  if (row >= p.rows) return;
 
-  uint4 vectors[kVectorsPerThread];
-  bool loaded[kVectorsPerThread] = {};
-#pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) {
-    const uint64_t at = first + i * kThreads * kVector;
-    const uint64_t row = at / p.width, column = at - row * p.width;
-    if (row >= p.rows) continue;
-    const uint8_t* source = p.Part(row) + column;
-    loaded[i] = kAligned || (column + kVector <= p.width && source >= p.x + kVector &&
-                             source + 2 * kVector <= end);
-    if (!loaded[i]) {
-      CopyUnits<Unit>(p, row, column, p.out + at);
-    } else {
-      vectors[i] =
-          kAligned ? __ldg(reinterpret_cast<const uint4*>(source)) : LoadStraddling(source);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kVectorsPerThread; ++i) {
-    if (loaded[i]) reinterpret_cast<uint4*>(p.out + first)[i * kThreads] = vectors[i];
+  cudaGridDependencySynchronize();  // The launch overlaps the end of the kernel before.
+  const uint8_t* source = p.Part(row) + column;
+  const uint8_t* end = p.x + p.rows * p.nranks * p.width;
+  uint4& target = *reinterpret_cast<uint4*>(p.out + at);
+  if constexpr (sizeof(Unit) == kVector) {
+    target = __ldg(reinterpret_cast<const uint4*>(source));
+  } else if (column + kVector <= p.width && source >= p.x + kVector &&
+             source + 2 * kVector <= end) {
+    target = LoadStraddling(source);
+  } else {
+    CopyUnits<Unit>(p, row, column, p.out + at);
   }
 }
 
