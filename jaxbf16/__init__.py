@@ -2,8 +2,11 @@
 
 import pkgutil as _pkgutil
 
+from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
+from jaxbf16._distributed.split_across import split_across
 from jaxbf16._linear.dot_general import dot_general, matmul
 from jaxbf16._linear.einsum import einsum
+from jaxbf16._linear.prequantize import Prequantized, prequantize
 from jaxbf16._linear.primitive import saveable
 from jaxbf16._linear.recipe import Recipe
 from jaxbf16._ops.dequantize import dequantize
@@ -12,22 +15,31 @@ from jaxbf16._ops.quantize import quantize
 from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.split import split
 from jaxbf16._runtime.capabilities import capabilities
+from jaxbf16._runtime.config import config
 from jaxbf16._runtime.version import __version__
 
 # In a checkout, the sources shadow the installed package. Its extension must still be found.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
+    "Prequantized",
     "Quantized",
     "Recipe",
     "__version__",
+    "all_gather",
     "capabilities",
+    "config",
     "dequantize",
     "dot_general",
     "einsum",
     "fp8_gemm",
     "matmul",
+    "pmean",
+    "prequantize",
+    "psum",
+    "psum_scatter",
     "quantize",
     "saveable",
     "split",
+    "split_across",
 ]

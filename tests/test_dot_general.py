@@ -140,7 +140,7 @@ STACKED = reference.quantize(np.ones((3, 8, 2)), TILE)
         (lambda: einsum("tk,kn->tz", X, W), ValueError, "einsum: 'tk,kn->tz' does not fit"),
         (lambda: einsum("tk->t", X, W), ValueError, "einsum: 'tk->t' does not fit"),
         (lambda: einsum("btk,kn->tn", X, W), ValueError, "each axis needs one label"),
-        (lambda: einsum("tk,ekn->tn", X, STACKED), ValueError, "Quantized weight cannot be summed"),
+        (lambda: einsum("tk,ekn->tn", X, STACKED), ValueError, "quantized weight cannot be summed"),
         (lambda: einsum(X, X, W), TypeError, "einsum: subscripts must be a string"),
     ],
 )

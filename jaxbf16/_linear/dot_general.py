@@ -9,15 +9,18 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._linear import primitive
-from jaxbf16._linear.products import Linear, Operand
-from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
+from jaxbf16._linear.prequantize import Prequantized, check_prequantized
+from jaxbf16._linear.products import Linear, Weight
+from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, is_int
+from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantized import TILE, Quantized, check_quantized
+from jaxbf16._ops.sharding.types import check_out_sharding, mesh_of, spec_of, with_spec
 
-Weight = ArrayLike | Quantized
+WeightLike = ArrayLike | Quantized | Prequantized
 
 
-def matmul(x: ArrayLike, w: Weight, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
+def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
     """Computes `x[..., K] @ w[K, N]` in blockwise FP8, with reverse-mode gradients.
 
     Args:
@@ -25,6 +28,7 @@ def matmul(x: ArrayLike, w: Weight, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.A
         w: The weight. An array in one of those dtypes is quantized at each call, and gets a
             gradient of its own dtype. A `Quantized` in `(128, 128)` blocks is used as it is, and
             gets zeros; store it `[N, K]` and pass `w.mT`, which costs no copy under `jit`.
+            For a `Prequantized`, see `prequantize`.
         recipe: How to quantize.
 
     >>> import jax.numpy as jnp
@@ -42,7 +46,7 @@ def matmul(x: ArrayLike, w: Weight, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.A
 
 def dot_general(
     lhs: ArrayLike,
-    rhs: Weight,
+    rhs: WeightLike,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -61,9 +65,11 @@ def dot_general(
     )
 
 
-def check_weight(what: str, w: Any) -> Operand:
+def check_weight(what: str, w: Any) -> Weight:
     if isinstance(w, Quantized):
         return check_quantized(what, w, [TILE])
+    if isinstance(w, Prequantized):
+        return check_prequantized(what, w)
     return check_array(what, w, FLOATS)
 
 
@@ -78,15 +84,14 @@ class Axes(NamedTuple):
 def contract(
     op: str,
     x: jax.Array,
-    w: Operand,
+    w: Weight,
     dimension_numbers: lax.DotDimensionNumbers,
     out_dtype: DTypeLike | None,
     out_sharding: Any,
     recipe: Recipe,
 ) -> jax.Array:
     """`dot_general` on checked operands. Errors name `op`."""
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"{op}: recipe must be a Recipe, got {recipe!r}")
+    check_recipe(op, recipe)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     out_dtype = check_dtype(f"{op}: preferred_element_type", out_dtype, FLOATS)
     x_axes, w_axes = _sort_axes(op, x.shape, w.shape, dimension_numbers)
@@ -95,15 +100,24 @@ def contract(
     transposed = min(w_axes.contracted, default=-1) > max(w_axes.free, default=-1)
     matrix = [w_axes.free, w_axes.contracted] if transposed else [w_axes.contracted, w_axes.free]
     features = [w.shape[axis] for axis in w_axes.free]
-    if isinstance(w, Quantized):
+    if isinstance(w, Quantized | Prequantized):
         w = _order_batch(op, w, w_axes)
     else:
         w = _regroup(w, w_axes.batch, matrix)
-    x = _regroup(x, x_axes.batch + x_axes.free, [x_axes.contracted])
+    kept = x_axes.batch + x_axes.free
+    shape = (*(x.shape[axis] for axis in kept), *features)
+    lone_token: list[list[int]] = [] if x_axes.free else [[]]
+    x = _regroup(x, kept, [*lone_token, x_axes.contracted])
 
-    y = primitive.apply(Linear(recipe, transposed, out_dtype), x, w)
-    y = y.reshape(*y.shape[:-1], *features) if len(features) != 1 else y
-    return y if out_sharding is None else jax.reshard(y, out_sharding)
+    spec = flat_spec = None
+    if out_sharding is not None:
+        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        spec = check_out_sharding(op, out_sharding, shape, mesh)
+        flat_spec = (*spec[: len(kept)], *(() for _ in lone_token), sum(spec[len(kept) :][:1], ()))
+    y = primitive.apply(Linear(recipe, transposed, Output(out_dtype, flat_spec)), x, w).reshape(
+        shape
+    )
+    return y if spec is None else with_spec(y, spec)
 
 
 def _sort_axes(
@@ -136,14 +150,17 @@ def _sort_axes(
 def _regroup(x: jax.Array, kept: list[int], groups: list[list[int]]) -> jax.Array:
     """Puts the `kept` axes first, and then one flattened axis for each group."""
     shape = [x.shape[i] for i in kept] + [math.prod(x.shape[i] for i in group) for group in groups]
+    # Flattening can keep the sharding of a group's first axis only.
+    minor = {i for group in groups for i in group[1:]}
+    x = with_spec(x, tuple(() if i in minor else on for i, on in enumerate(spec_of(jax.typeof(x)))))
     return x.transpose(kept + [i for group in groups for i in group]).reshape(shape)
 
 
-def _order_batch(op: str, w: Quantized, axes: Axes) -> Quantized:
+def _order_batch(op: str, w: Any, axes: Axes) -> Any:
     matrix = [len(w.shape) - 2, len(w.shape) - 1]
     if len(axes.contracted) != 1 or sorted(axes.contracted + axes.free) != matrix:
         raise ValueError(
-            f"{op}: a Quantized weight must contract one of its last two axes and keep the other, "
+            f"{op}: a quantized weight must contract one of its last two axes and keep the other, "
             f"with only batch axes before them; got shape {w.shape} with contracted axes "
             f"{axes.contracted} and batch axes {axes.batch}"
         )

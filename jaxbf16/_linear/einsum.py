@@ -8,17 +8,17 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
-from jaxbf16._linear.dot_general import Weight, check_weight, contract
-from jaxbf16._linear.products import Operand
+from jaxbf16._linear.dot_general import WeightLike, check_weight, contract
+from jaxbf16._linear.products import Weight
 from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
 from jaxbf16._ops.checks import FLOATS, check_array
-from jaxbf16._ops.quantized import Quantized
+from jaxbf16._ops.sharding.types import as_partition_spec, check_out_sharding, mesh_of
 
 
 def einsum(
     subscripts: str,
     x: ArrayLike,
-    w: Weight,
+    w: WeightLike,
     *,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -51,10 +51,14 @@ def einsum(
         ([x_labels.index(c) for c in contracted], [w_labels.index(c) for c in contracted]),
         ([x_labels.index(c) for c in batch], [w_labels.index(c) for c in batch]),
     )
-    y = contract("einsum", x, w, dimension_numbers, preferred_element_type, None, recipe)
     y_labels = batch + [c for c in x_labels + w_labels if c not in batch + contracted]
-    y = y.transpose([y_labels.index(c) for c in of_y])
-    return y if out_sharding is None else jax.reshard(y, out_sharding)
+    if out_sharding is not None:
+        sizes = w_sizes | {c: x_sizes[c] for c in x_labels}
+        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        spec = check_out_sharding("einsum", out_sharding, [sizes[c] for c in of_y], mesh)
+        out_sharding = as_partition_spec(tuple(spec[of_y.index(c)] for c in y_labels))
+    y = contract("einsum", x, w, dimension_numbers, preferred_element_type, out_sharding, recipe)
+    return y.transpose([y_labels.index(c) for c in of_y])
 
 
 def _parse(subscripts: str, *shapes: tuple[int, ...]) -> tuple[str, str, str]:
@@ -85,12 +89,12 @@ def _reduce(x: jax.Array, labels: str, kept: str) -> jax.Array:
     return jnp.einsum(f"{labels}->{kept}", x.astype(jnp.float32)).astype(x.dtype)
 
 
-def _reduce_weight(w: Operand, labels: str, kept: str) -> Operand:
-    if not isinstance(w, Quantized):
+def _reduce_weight(w: Weight, labels: str, kept: str) -> Weight:
+    if isinstance(w, jax.Array):
         return _reduce(w, labels, kept)
     if labels != kept:
         raise ValueError(
-            f"einsum: a Quantized weight cannot be summed or broadcast by itself, got axes "
+            f"einsum: a quantized weight cannot be summed or broadcast by itself, got axes "
             f"{labels!r} of shape {w.shape}, of which only {kept!r} take part"
         )
     return w

@@ -3,6 +3,7 @@
 A bare `custom_vjp` under `vmap` would build a dw for each example, and then add them up.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,20 +11,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jaxbf16._linear.products import Linear, Operand, Saved
+from jaxbf16._linear.products import Linear, Saved, Weight
+from jaxbf16._linear.weight_product import WeightProduct
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
-from jaxbf16._ops.quantized import TILE, Quantized
+from jaxbf16._ops.quantized import Quantized
+from jaxbf16._ops.sharding.collective import vary_together
+from jaxbf16._ops.sharding.types import spec_of
 
+# Its operands are x and the leaves of the weight, the first of which receives dw.
 linear_p = Primitive("jaxbf16_matmul")
 
 
-def apply(layer: Linear, x: jax.Array, w: Operand) -> jax.Array:
-    frozen = isinstance(w, Quantized)
-    return linear_p.bind(x, *jax.tree.leaves(lax.stop_gradient(w) if frozen else w), layer=layer)
+def apply(layer: Linear, x: jax.Array, w: Weight) -> jax.Array:
+    (first, *rest), form = jax.tree.flatten(w)
+    first = lax.stop_gradient(first) if isinstance(w, Quantized) else first
+    operands = vary_together(x, first, *lax.stop_gradient(rest))
+    return linear_p.bind(*operands, layer=layer, form=form)
 
 
 def saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -32,60 +38,69 @@ def saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
     To keep those of `lax.dot_general` too, join it with `dots_saveable` through
     `jax.checkpoint_policies.save_from_both_policies`.
     """
-    return primitive in (linear_p, Fp8Gemm.primitive)
+    return primitive in (linear_p, WeightProduct.primitive, Fp8Gemm.primitive)
 
 
-def _weight(leaves: Sequence[jax.Array]) -> Operand:
-    return leaves[0] if len(leaves) == 1 else Quantized(leaves[0], leaves[1], TILE)
+def _evaluate(x: jax.Array, *w: jax.Array, layer: Linear, form: Any) -> jax.Array:
+    return layer.forward(x, form.unflatten(w))[0]
 
 
-def _evaluate(x: jax.Array, *w: jax.Array, layer: Linear) -> jax.Array:
-    return layer.forward(x, _weight(w))[0]
+def _abstract_eval(*operands: Any, **params: Any) -> Any:
+    return jax.make_jaxpr(functools.partial(_evaluate, **params))(*operands).out_avals[0]
 
 
-def _abstract_eval(x: ShapedArray, *w: ShapedArray, layer: Linear) -> ShapedArray:
-    shape = (*x.shape[:-1], w[0].shape[-2 if layer.transposed else -1])
-    return x.update(shape, layer.out_dtype, weak_type=False)
+def _evaluate_pruned(*operands: jax.Array, **params: Any) -> jax.Array:
+    """Nothing prunes what a lowering rule traces, such as the weight's second orientation."""
+    traced = jax.make_jaxpr(functools.partial(_evaluate, **params))(*operands)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True], instantiate=True)
+    return jax.core.eval_jaxpr(pruned, traced.consts, *operands)[0]
 
 
 def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], *, layer: Linear
-) -> tuple[jax.Array, int]:
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, layer: Linear, form: Any
+) -> tuple[jax.Array, int | None]:
     (x, *w), (x_axis, *w_axes) = operands, axes
-    if x_axis is not None and all(axis is None for axis in w_axes):
-        first_token_axis = w[0].ndim - 2
-        x = jnp.moveaxis(x, x_axis, first_token_axis)
-        return linear_p.bind(x, *w, layer=layer), first_token_axis
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(array.shape[axis] for array, axis in pairs if axis is not None)
-    return linear_p.bind(*(batching.bdim_at_front(*pair, size) for pair in pairs), layer=layer), 0
+    if any(axis is not None for axis in w_axes):
+        size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
+        x, *w = (
+            batching.bdim_at_front(*pair, size, mesh_axis)
+            for pair in zip(operands, axes, strict=True)
+        )
+        position = 0
+    elif x_axis is not None:
+        position = w[0].ndim - 2  # The first token axis.
+        x = jnp.moveaxis(x, x_axis, position)
+    else:
+        return linear_p.bind(x, *w, layer=layer, form=form), None
+    if (spec := layer.output.spec) is not None:
+        spec = (*spec[:position], spec_of(jax.typeof(x))[position], *spec[position:])
+        layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=spec))
+    return linear_p.bind(x, *w, layer=layer, form=form), position
 
 
 def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, layer: Linear
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, layer: Linear, form: Any
 ) -> tuple[jax.Array, jax.Array]:
-    x, w = primals[0], _weight(primals[1:])
-    for_dx, for_dw = (not isinstance(tangent, ad.Zero) for tangent in tangents[:2])
-    types = len(w.shape) - 2, x.dtype, primals[1].dtype
+    moving = [i for i in (0, 1) if not isinstance(tangents[i], ad.Zero)]
+    x_type, w_type = map(jax.typeof, primals[:2])
 
-    @jax.custom_vjp
-    def differentiable(x: jax.Array, w: Operand) -> jax.Array:
-        return layer.forward(x, w)[0]
+    def forward(x: jax.Array, *w: jax.Array) -> tuple[jax.Array, Saved]:
+        return layer.forward(x, form.unflatten(w), for_dx=0 in moving, for_dw=1 in moving)
 
-    def backward(saved: Saved, dy: jax.Array) -> tuple[jax.Array | None, jax.Array | None]:
-        return layer.backward(saved, dy, *types)
+    def backward(saved: Saved, dy: jax.Array) -> tuple[jax.Array | None, ...]:
+        return *layer.backward(saved, dy, x_type, w_type), *(None for _ in primals[2:])
 
-    differentiable.defvjp(functools.partial(layer.forward, for_dx=for_dx, for_dw=for_dw), backward)
+    differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))
+    differentiable.defvjp(forward, backward)
 
-    def of_moving(moving: dict[int, jax.Array]) -> jax.Array:
-        return differentiable(moving.get(0, x), moving.get(1, w))
+    def of_moving(moved: dict[int, jax.Array]) -> jax.Array:
+        return differentiable(*(moved.get(i, primal) for i, primal in enumerate(primals)))
 
-    moving = [i for i, moves in enumerate((for_dx, for_dw)) if moves]
     return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [{i: tangents[i] for i in moving}])
 
 
 linear_p.def_impl(functools.partial(xla.apply_primitive, linear_p))
 linear_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[linear_p] = _batch
+batching.fancy_primitive_batchers[linear_p] = _batch
 ad.primitive_jvps[linear_p] = _jvp
-mlir.register_lowering(linear_p, mlir.lower_fun(_evaluate, multiple_results=False))
+mlir.register_lowering(linear_p, mlir.lower_fun(_evaluate_pruned, multiple_results=False))

@@ -8,97 +8,159 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxbf16._linear.prequantize import Prequantized, both_orientations
 from jaxbf16._linear.recipe import Recipe
+from jaxbf16._linear.weight_gradient import (
+    X_BLOCKS,
+    QuantizedWeightGradient,
+    WeightGradient,
+    flatten_tokens,
+)
+from jaxbf16._linear.weight_product import WeightProduct, over_tokens
 from jaxbf16._ops.bf16_dot import bf16_dot
 from jaxbf16._ops.checks import DType
 from jaxbf16._ops.dequantize import dequantize
-from jaxbf16._ops.fp8_gemm import fp8_gemm
+from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize import Quantize
-from jaxbf16._ops.quantized import COLUMN, ROW, TILE, Block, Quantized
-from jaxbf16._runtime.backends import Backend
+from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Block, Quantized
+from jaxbf16._ops.sharding.sums import as_bits
+from jaxbf16._ops.sharding.types import is_partitioned, mesh_of, shard_count, spec_of
 
-Operand = jax.Array | Quantized
+Weight = jax.Array | Quantized | Prequantized
+ByToken = tuple[jax.Array, jax.Array]  # Values and scales, as [*batch, features, *tokens].
+
+# Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
+# sequence of 2048 is kept in FP8 on a mesh of any size.
+MOST_SEQUENCE_SHARDS = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """An FP8 weight that a product contracts along its last axis, or if `swapped`, the other."""
+
+    q: Quantized
+    dtype: DType = dataclasses.field(metadata={"static": True})  # q may hold its bits.
+    swapped: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Saved(NamedTuple):
-    """Operands of the backward products, with the contracted axis last. None where not needed."""
+    """Operands of the backward products. None where one is not needed."""
 
-    x: Operand | None  # [*batch, K, tokens]
-    w: Operand | None  # [*batch, K, N]
+    x: ByToken | jax.Array | None
+    w: Factor | jax.Array | None  # As an array, [*batch, K, N] in bf16.
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """`x[*batch, *tokens, K] @ w[*batch, K, N]`, or with `transposed`, `w[*batch, N, K].mT`."""
+    """`x[*batch, *tokens, K] @ w[*batch, K, N]`, or with `transposed`, `w[*batch, N, K].mT`.
+
+    There is at least one token axis.
+    """
 
     recipe: Recipe
     transposed: bool
-    out_dtype: DType
+    output: Output
 
     def forward(
-        self, x: jax.Array, w: Operand, *, for_dx: bool = False, for_dw: bool = False
+        self, x: jax.Array, w: Weight, *, for_dx: bool = False, for_dw: bool = False
     ) -> tuple[jax.Array, Saved]:
-        recipe = self.recipe
-        rows = _flatten_tokens(x, len(w.shape) - 2)
-        by_token = {"vector": COLUMN, "tile": TILE, "bf16": None}[recipe.wgrad] if for_dw else None
-        x_rows, x_columns = self._quantize(rows, recipe.forward_dtype, ROW, by_token)
-        w_forward, w_backward = self._weight_operands(w, for_dx)
-        y = self._product(x_rows or rows, w_forward, self.out_dtype)
-        saved_x = x_columns or rows.astype(jnp.bfloat16).mT if for_dw else None
-        return y.reshape(*x.shape[:-1], y.shape[-1]), Saved(saved_x, w_backward)
+        recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
+        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        dtype = recipe.forward_dtype
+
+        rows: Quantized | jax.Array
+        saved_x: ByToken | jax.Array | None
+        if not for_dw:
+            [rows], saved_x = self._quantizer(dtype).apply(x), None
+        elif recipe.wgrad == "bf16":
+            rows, saved_x = x, x.astype(jnp.bfloat16)
+        elif is_partitioned(mesh) and self._shards_may_cut_token_blocks(x, token_ndim, mesh):
+            rows, saved_x = x, x  # Each device blocks its own tokens in the backward pass.
+        else:
+            rows, saved_x = self._quantize(x, dtype, token_ndim, X_BLOCKS[recipe.wgrad])
+
+        w_forward, w_backward = self._factors(w, is_partitioned(mesh))
+        saved_w: Factor | jax.Array | None = w_backward if for_dx else None
+        if for_dx and recipe.dgrad == "bf16":
+            saved_w = _in_bf16(w).mT if self.transposed else _in_bf16(w)
+        return self._product(rows, dtype, w_forward, self.output), Saved(saved_x, saved_w)
 
     def backward(
-        self, saved: Saved, dy: jax.Array, batch_ndim: int, x_dtype: DType, w_dtype: DType
+        self, saved: Saved, dy: jax.Array, x_type: Any, w_type: Any
     ) -> tuple[jax.Array | None, jax.Array | None]:
-        rows = _flatten_tokens(dy, batch_ndim)
-        dy_rows, dy_columns = self._quantize(
-            rows,
-            self.recipe.gradient_dtype,
-            ROW if isinstance(saved.w, Quantized) else None,
-            COLUMN if isinstance(saved.x, Quantized) else None,
+        """dx and dw, each with the dtype and sharding of its operand's type."""
+        recipe, token_ndim = self.recipe, x_type.ndim - w_type.ndim + 1
+        of_dx, of_dw = (
+            Output(like.dtype, spec_of(like), self.output.bf16_sums) for like in (x_type, w_type)
         )
+        rows: Quantized | jax.Array = dy
         dx = dw = None
-        if saved.w is not None:
-            dx = self._product(dy_rows or rows, saved.w, x_dtype)
-            dx = dx.reshape(*dy.shape[:-1], dx.shape[-1])
-        if saved.x is not None:
-            a, b = saved.x, dy_columns or rows.mT
-            dw = self._product(b, a, w_dtype) if self.transposed else self._product(a, b, w_dtype)
+        if isinstance(saved.x, tuple):
+            rows, by_token = self._quantize(dy, recipe.gradient_dtype, token_ndim, COLUMN)
+            contracted = saved.x[0].ndim - w_type.ndim + 1
+            op = QuantizedWeightGradient("xla", of_dw, recipe, contracted, self.transposed)
+            [dw] = op(*saved.x, *by_token)
+        elif saved.x is not None:
+            [dw] = WeightGradient("xla", of_dw, recipe, token_ndim, self.transposed)(saved.x, dy)
+        if isinstance(saved.w, Factor):
+            dx = self._product(rows, recipe.gradient_dtype, saved.w, of_dx)
+        elif saved.w is not None:
+            dx = bf16_dot(dy, over_tokens(saved.w, token_ndim), of_dx)
         return dx, dw
 
-    def _weight_operands(self, w: Operand, for_dx: bool) -> tuple[Any, Operand | None]:
-        """The weight as `[N, K]` for the forward product, and as `[K, N]` for dx."""
-        in_fp8 = for_dx and self.recipe.dgrad == "fp8"
-        stored: Quantized | None
-        swapped: Quantized | None
+    def _factors(self, w: Weight, may_be_gathered: bool) -> tuple[Factor, Factor]:
+        """The weight for the forward product, and for dx."""
         if isinstance(w, Quantized):
-            stored, swapped = w, w.mT
+            as_is, swapped = w, w.mT
+        elif isinstance(w, Prequantized):
+            as_is, swapped = w._as_is, w._swapped
         else:
-            wanted = (TILE, TILE if in_fp8 else None)
-            blocks = wanted if self.transposed else wanted[::-1]
-            stored, swapped = self._quantize(w, self.recipe.forward_dtype, *blocks)
-        forward, backward = (stored, swapped) if self.transposed else (swapped, stored)
-        if for_dx and not in_fp8:
-            wide = dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w
-            return forward, (wide.mT if self.transposed else wide).astype(jnp.bfloat16)
-        return forward, backward if for_dx else None
+            as_is, swapped = both_orientations(w, self.recipe)
+        dtype = as_is.values.dtype
+        if may_be_gathered:
+            # One orientation travels for both products, and is transposed where it arrives.
+            bits = jax.tree.map(as_bits, as_is)
+            direct, other = Factor(bits, dtype), Factor(bits, dtype, swapped=True)
+        else:
+            direct, other = Factor(as_is, dtype), Factor(swapped, dtype)
+        return (direct, other) if self.transposed else (other, direct)
+
+    def _shards_may_cut_token_blocks(self, x: jax.Array, token_ndim: int, mesh: Any) -> bool:
+        """Automatic shardings are not known yet, so this takes the worst that they could be."""
+        length = x.shape[-2]
+        automatic = math.gcd(length, shard_count(mesh, mesh.auto_axes))
+        if token_ndim > 1:
+            automatic = min(automatic, MOST_SEQUENCE_SHARDS)
+        explicit = {*spec_of(jax.typeof(x))[-2], *(self.output.spec or [(), ()])[-2]}
+        return length % (BLOCK * automatic * shard_count(mesh, explicit)) != 0
+
+    def _quantizer(self, dtype: DTypeLike) -> Quantize:
+        recipe = self.recipe
+        return Quantize(recipe.quantize_backend, jnp.dtype(dtype), recipe.power_of_two, ROW)
 
     def _quantize(
-        self, x: jax.Array, dtype: DTypeLike, as_is: Block | None, swapped: Block | None
-    ) -> tuple[Quantized | None, Quantized | None]:
-        """x in `as_is` blocks, and the transpose of x in `swapped` blocks, from one pass."""
-        if not (as_is or swapped):
-            return None, None
-        backend: Backend = self.recipe.backend if self.recipe.backend in ("auto", "xla") else "cuda"
-        op = Quantize(backend, jnp.dtype(dtype), self.recipe.power_of_two, as_is, swapped)
-        results = op.apply(x)
-        return as_is and results[0], swapped and results[-1].mT
+        self, x: jax.Array, dtype: DTypeLike, token_ndim: int, block: Block
+    ) -> tuple[Quantized, ByToken]:
+        """x in 1x128 blocks, and in `block`s along its flattened tokens, from one pass."""
+        if token_ndim > 1 and x.shape[-2] % BLOCK:
+            rows, by_token = self._quantize(flatten_tokens(x, token_ndim), dtype, 1, block)
+            return jax.tree.map(lambda a: a.reshape(*x.shape[:-1], a.shape[-1]), rows), by_token
+        op = dataclasses.replace(self._quantizer(dtype), column_major=block, row_ndim=token_ndim)
+        rows, columns = op.apply(x)
+        values, scales = (jnp.moveaxis(a, -1, -token_ndim - 1) for a in jax.tree.leaves(columns))
+        return rows, (values, scales)
 
-    def _product(self, a: Operand, b: Any, dtype: DType) -> jax.Array:
-        if isinstance(a, Quantized):
-            return fp8_gemm(a, b, out_dtype=dtype, backend=self.recipe.backend)
-        return bf16_dot(a, b, dtype)
+    def _product(
+        self, x: Quantized | jax.Array, dtype: DTypeLike, w: Factor, output: Output
+    ) -> jax.Array:
+        quantizer = None if isinstance(x, Quantized) else self._quantizer(dtype)
+        token_ndim = len(x.shape) - len(w.q.shape) + 1
+        op = WeightProduct(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, quantizer)
+        return op(*jax.tree.leaves((x, w)))[0]
 
 
-def _flatten_tokens(x: jax.Array, batch_ndim: int) -> jax.Array:
-    return x.reshape(*x.shape[:batch_ndim], math.prod(x.shape[batch_ndim:-1]), x.shape[-1])
+def _in_bf16(w: Weight) -> jax.Array:
+    if isinstance(w, Prequantized):
+        return _in_bf16(w._as_is if w._wide is None else w._wide)
+    return dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w.astype(jnp.bfloat16)

@@ -1,7 +1,7 @@
 """`Recipe`: how the three products of a linear layer are quantized."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -43,6 +43,15 @@ class Recipe:
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"Recipe: {name} must be one of {allowed}, got {value!r}")
         check_backend("Recipe", self.backend, Fp8Gemm.native_backends)
+
+    @property
+    def quantize_backend(self) -> Backend:
+        return self.backend if self.backend in ("auto", "xla") else "cuda"
+
+
+def check_recipe(op: str, recipe: Any) -> None:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"{op}: recipe must be a Recipe, got {recipe!r}")
 
 
 DEFAULT_RECIPE = Recipe()

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxbf16._ops.checks import FLOATS, DType, check_dtype
 from jaxbf16._ops.op import Op, Result
 from jaxbf16._ops.quantized import Block, Quantized, check_quantized, spread
+from jaxbf16._ops.sharding.plan import Signature
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
@@ -42,6 +43,10 @@ class Dequantize(Op):
 
     block: Block
     dtype: DType
+
+    def signature(self) -> Signature:
+        blocked = [label for label, length in zip("rc", self.block, strict=True) if length > 1]
+        return Signature(["rc", "rc"], ["rc"], blocked, widens=True)
 
     def results(self, values: ShapedArray, scales: ShapedArray) -> list[Result]:
         batch = jnp.broadcast_shapes(values.shape[:-2], scales.shape[:-2])

@@ -1,6 +1,7 @@
 """`fp8_gemm`: the product of two blockwise FP8 arrays."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -10,11 +11,12 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._ops import cublaslt
-from jaxbf16._ops.checks import FLOATS, DType, check_array, check_dtype, check_positive_int
+from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, check_positive_int
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.epilogue import Epilogue
-from jaxbf16._ops.op import Op, Result
+from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantized import ROW, TILE, Block, Quantized, check_quantized
+from jaxbf16._ops.sharding.plan import Plan, Signature
 from jaxbf16._runtime.backends import Backend, check_backend
 
 
@@ -67,8 +69,8 @@ def fp8_gemm(
         check_dtype("fp8_gemm: accumulate, like the result,", operands[-1].dtype, [dtype])
     op = Fp8Gemm(
         backend,
+        Output(dtype),
         blocks=(a.block, b.block),
-        dtype=dtype,
         has_bias=bias is not None,
         accumulates=accumulate is not None,
         gelu=activation == "gelu",
@@ -98,14 +100,13 @@ def _check_addend(name: str, addend: ArrayLike, shape: tuple[int, ...]) -> jax.A
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Gemm(Op):
+class Fp8Gemm(Product):
     """Takes a's values and scales, b's, and then the bias and the accumulator if it has them."""
 
     name = "fp8_gemm"
     native_backends = ("cublaslt",)
 
     blocks: tuple[Block, Block]
-    dtype: DType
     has_bias: bool = False
     accumulates: bool = False
     gelu: bool = False
@@ -116,12 +117,26 @@ class Fp8Gemm(Op):
         b = Quantized(operands[2], operands[3], self.blocks[1])
         bias = operands[4] if self.has_bias else None
         accumulate = operands[-1] if self.accumulates else None
-        return a, b, Epilogue(self.dtype, bias, accumulate, self.gelu)
+        return a, b, Epilogue(self.output.dtype, bias, accumulate, self.gelu)
+
+    def signature(self) -> Signature:
+        addends = ["n"] * self.has_bias + ["mn"] * self.accumulates
+        tiled = [label for label, block in zip("mn", self.blocks, strict=True) if block == TILE]
+        return Signature(
+            ["mk", "mk", "nk", "nk", *addends], ["mn"], ["k", *tiled], addends=len(addends)
+        )
+
+    def on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        if not plan.reduced:
+            return self.local(*operands)
+        bare = dataclasses.replace(self, has_bias=False, accumulates=False, gelu=False)
+        _, _, epilogue = self._unpack(*operands)
+        return [epilogue(self.output.total(plan, bare.local(*operands[:4])[0]))]
 
     def results(self, *operands: ShapedArray) -> list[Result]:
         a, b, _ = self._unpack(*operands)
         batch = jnp.broadcast_shapes(*(x.shape[: len(a.shape) - 2] for x in operands))
-        return [Result((*batch, a.shape[-2], b.shape[-2]), self.dtype)]
+        return [Result((*batch, a.shape[-2], b.shape[-2]), self.output.dtype)]
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         a, b, epilogue = self._unpack(*operands)

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbf16._ops.checks import E5M2, FLOATS, FP8S, DType, check_array, check_bool, check_dtype
 from jaxbf16._ops.op import Op, Result
 from jaxbf16._ops.quantized import (
+    BLOCK,
     COLUMN,
     COLUMN_MAJOR,
     ROW,
@@ -28,6 +29,7 @@ from jaxbf16._ops.quantized import (
     scales_shape,
     spread,
 )
+from jaxbf16._ops.sharding.plan import Signature
 from jaxbf16._runtime.backends import Backend, check_backend
 
 SMALLEST_SCALE = np.float32(2.0**-126)
@@ -82,6 +84,7 @@ class Quantize(Op):
     """Gives values and scales for `row_major`, then for `column_major`, reading x once.
 
     Results have x's logical shape. The two differ in how the kernel lays them out in memory.
+    There, the last `row_ndim` axes before the columns count as rows, and no block may span two.
     """
 
     name = "quantize"
@@ -91,6 +94,7 @@ class Quantize(Op):
     power_of_two: bool
     row_major: Block | None = None
     column_major: Block | None = None
+    row_ndim: int = 1
 
     @property
     def blocks(self) -> list[Block]:
@@ -99,6 +103,11 @@ class Quantize(Op):
     def apply(self, x: jax.Array) -> list[Quantized]:
         results = iter(self(x))
         return [Quantized(next(results), next(results), block) for block in self.blocks]
+
+    def signature(self) -> Signature:
+        sides = zip("rc", zip(*self.blocks, strict=True), strict=True)
+        blocked = [label for label, lengths in sides if BLOCK in lengths]
+        return Signature(["rc"], ["rc", "rc"] * len(self.blocks), blocked)
 
     def results(self, x: ShapedArray | jax.Array) -> list[Result]:
         pairs = [
@@ -131,7 +140,7 @@ class Quantize(Op):
 
     def native(self, x: jax.Array) -> list[jax.Array]:
         # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
-        matrices = 1 if self.blocks == [ROW] else math.prod(x.shape[:-2])
+        matrices = 1 if self.blocks == [ROW] else math.prod(x.shape[: -1 - self.row_ndim])
         stacked = x.reshape(matrices, -1, x.shape[-1])
         layouts = []
         if self.row_major:

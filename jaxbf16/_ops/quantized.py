@@ -62,6 +62,11 @@ def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
     return (*batch, (rows + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1])
 
 
+def whole_block_counts(length: int) -> list[int]:
+    """The numbers of equal parts into which an axis divides without cutting a block."""
+    return [n for n in range(1, length // BLOCK + 1) if length % (n * BLOCK) == 0] or [1]
+
+
 def spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
     """Repeats each entry over a `block`, and cuts the last two axes to those of `shape`."""
     repeated = jnp.repeat(jnp.repeat(scales, block[0], axis=-2), block[1], axis=-1)

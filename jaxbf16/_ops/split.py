@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,22 @@ from jax.typing import ArrayLike
 
 from jaxbf16._ops.checks import check_array, check_positive_int, is_int
 from jaxbf16._ops.op import Op, Result
+from jaxbf16._ops.quantized import Quantized, check_quantized, whole_block_counts
+from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._ops.sharding.types import spec_of, with_spec
 from jaxbf16._runtime.backends import Backend, check_backend
 
+Splittable = TypeVar("Splittable", bound=Any)
 
-def split(x: ArrayLike, rank: ArrayLike, nranks: int, *, backend: Backend = "auto") -> jax.Array:
+
+def split(x: Splittable, rank: ArrayLike, nranks: int, *, backend: Backend = "auto") -> Splittable:
     """Gives `x[..., rank * w : (rank + 1) * w]`, where `w = x.shape[-1] // nranks`, bit for bit.
 
     It is linear, with the derivatives of that slice.
 
     Args:
-        x: An array of any dtype of 1, 2, 4 or 8 bytes.
+        x: An array of any dtype of 1, 2, 4 or 8 bytes, or a `Quantized`, whose parts must
+            hold whole blocks.
         rank: An int, which must be in range, or a JAX integer scalar, which is clamped.
         nranks: The number of parts. It must divide the last axis.
         backend: "auto", "xla" or "cuda".
@@ -31,18 +37,33 @@ def split(x: ArrayLike, rank: ArrayLike, nranks: int, *, backend: Backend = "aut
     >>> split(jnp.arange(6), 1, 3)
     Array([2, 3], dtype=int32)
     """
-    x = check_array("split: x", x, min_ndim=1)
-    extended = jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
-    if extended or jax.dtypes.itemsize_bits(x.dtype) not in (8, 16, 32, 64):
-        raise TypeError(f"split: x must have numbers of 1, 2, 4 or 8 bytes, got {x.dtype}")
     nranks = check_positive_int("split: nranks", nranks)
+    x, rank = check_splittable("split", x, nranks), _check_rank(rank, nranks)
+    check_backend("split", backend, Split.native_backends)
+    if nranks == 1:
+        return x
+    return jax.tree.map(lambda array: Split(backend, nranks)(array, rank)[0], x)
+
+
+def check_splittable(op: str, x: Any, nranks: int) -> Any:
+    if isinstance(x, Quantized):
+        x = check_quantized(f"{op}: x", x)
+        length, side = x.shape[-1], x.block[1]
+        if nranks > 1 and side > 1 and length % (nranks * side):
+            raise ValueError(
+                f"{op}: {nranks} parts of x, of shape {x.shape}, would cut its {x.block} blocks; "
+                f"the nranks that fit are {whole_block_counts(length)}"
+            )
+    else:
+        x = check_array(f"{op}: x", x, min_ndim=1)
+        extended = jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended)
+        if extended or jax.dtypes.itemsize_bits(x.dtype) not in (8, 16, 32, 64):
+            raise TypeError(f"{op}: x must have numbers of 1, 2, 4 or 8 bytes, got {x.dtype}")
     if x.shape[-1] % nranks:
         raise ValueError(
-            f"split: nranks must divide the last axis of x, got {nranks} for shape {x.shape}"
+            f"{op}: nranks must divide the last axis of x, got {nranks} for shape {x.shape}"
         )
-    rank = _check_rank(rank, nranks)
-    check_backend("split", backend, Split.native_backends)
-    return x if nranks == 1 else Split(backend, nranks)(x, rank)[0]
+    return x
 
 
 def _check_rank(rank: Any, nranks: int) -> jax.Array:
@@ -66,6 +87,9 @@ class Split(Op):
     native_backends = ("cuda",)
 
     nranks: int
+
+    def signature(self) -> Signature:
+        return Signature([[None], []], [[None]])
 
     def results(self, x: ShapedArray | jax.Array, rank: ShapedArray | jax.Array) -> list[Result]:
         batch = jnp.broadcast_shapes(x.shape[: rank.ndim], rank.shape)
@@ -112,7 +136,9 @@ def _transpose(cotangents: Sequence[Any], x: Any, rank: jax.Array, *, op: Split)
     parts = jnp.where(chosen == ranks, part[..., None, :], jnp.zeros((), part.dtype))
     whole = lax.collapse(parts, -2)
     broadcast = [i for i in range(rank.ndim) if x.aval.shape[i] != whole.shape[i]]
-    return [whole.sum(broadcast, keepdims=True) if broadcast else whole, None]
+    if broadcast:
+        whole = whole.sum(broadcast, keepdims=True)
+    return [with_spec(whole, spec_of(x.aval)), None]
 
 
 ad.primitive_transposes[Split.primitive] = _transpose

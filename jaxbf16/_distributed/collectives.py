@@ -1,0 +1,182 @@
+"""Collectives that send narrow floats as they are, add them in float32, and round once."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbf16._linear.prequantize import Prequantized, check_prequantized
+from jaxbf16._ops.checks import check_array, is_int
+from jaxbf16._ops.quantized import BLOCK, Quantized, check_quantized
+from jaxbf16._ops.sharding import sums
+from jaxbf16._ops.sharding.collective import Gather, Scatter, Sum, vary
+from jaxbf16._ops.sharding.types import MeshAxes, as_axes, tracks_variance
+from jaxbf16._runtime.config import bf16_sums_allowed
+
+Tree = TypeVar("Tree")
+
+
+def psum(x: Tree, axis_name: Any) -> Tree:
+    """`lax.psum` of a pytree, in which bf16 and f16 leaves are added in float32 and rounded once.
+
+    That sends no more bytes, and holds for the gradient too. `axis_name` is one mapped axis, or a
+    tuple of them.
+    """
+    return _sum("psum", x, axis_name, lax.psum)
+
+
+def pmean(x: Tree, axis_name: Any) -> Tree:
+    """`psum` divided by the number of devices, before it is rounded."""
+    return _sum("pmean", x, axis_name, lax.pmean)
+
+
+def psum_scatter(
+    x: Tree, axis_name: Any, *, scatter_dimension: int = 0, tiled: bool = False
+) -> Tree:
+    """`lax.psum_scatter`, as safe as `psum`: each device gets one piece of the sum."""
+    axes = as_axes(axis_name)
+    count = device_count("psum_scatter", axes)
+
+    def scatter(leaf: Any) -> jax.Array:
+        leaf = check_array("psum_scatter: x", leaf)
+        axis = _check_axis("psum_scatter: scatter_dimension", scatter_dimension, leaf.ndim)
+        if leaf.shape[axis] % count if tiled else leaf.shape[axis] != count:
+            raise ValueError(
+                f"psum_scatter: axis {axis} of x must {'be a multiple of' if tiled else 'equal'} "
+                f"the {count} devices of {axis_name!r}, got shape {leaf.shape}"
+            )
+        pieces = _safely(
+            leaf,
+            axes,
+            Scatter(axes, axis),
+            lambda x: lax.psum_scatter(x, axes, scatter_dimension=axis, tiled=True),
+        )
+        return pieces if tiled else pieces.squeeze(axis)
+
+    return _map_summable("psum_scatter", scatter, x)
+
+
+def all_gather(
+    x: Tree, axis_name: Any, *, axis: int = 0, tiled: bool = False, to: sums.To = "varying"
+) -> Tree:
+    """`lax.all_gather`, whose gradient is as safe as `psum`.
+
+    A `Quantized` or `Prequantized` travels as FP8 with its scales. Its shards must hold whole
+    blocks along `axis`, and without `tiled`, `axis` must come before its last two.
+    """
+    axes = as_axes(axis_name)
+    count = device_count("all_gather", axes)
+    if to not in ("varying", "invarying"):
+        raise ValueError(f"all_gather: to must be 'varying' or 'invarying', got {to!r}")
+
+    def gather(leaf: Any) -> Any:
+        if isinstance(leaf, Quantized):
+            leaf = check_quantized("all_gather: x", leaf)
+        elif isinstance(leaf, Prequantized):
+            leaf = check_prequantized("all_gather: x", leaf)
+        else:
+            leaf = jnp.asarray(leaf)
+        along = _check_axis("all_gather: axis", axis, len(leaf.shape) + (not tiled))
+        if _is_fp8(leaf) and count > 1:
+            _check_whole_blocks(leaf, along, tiled)
+        if not tiled:
+            leaf = jax.tree.map(lambda array: jnp.expand_dims(array, along), leaf)
+        if isinstance(leaf, Prequantized):
+            return _gather_prequantized(leaf, axes, along, to)
+        return jax.tree.map(lambda array: _gather(array, axes, along, to), leaf)
+
+    return jax.tree.map(gather, x, is_leaf=_is_fp8)
+
+
+def device_count(op: str, axes: MeshAxes) -> int:
+    try:
+        return math.prod(map(lax.axis_size, axes))
+    except NameError:
+        raise ValueError(
+            f"{op}: axis_name must name axes of an enclosing shard_map, pmap or vmap, got {axes}"
+        ) from None
+
+
+def on_mesh(axes: MeshAxes) -> bool:
+    """False for an axis of `vmap`, which has no wire."""
+    return bool(axes) and set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def _is_fp8(node: Any) -> bool:
+    return isinstance(node, Quantized | Prequantized)
+
+
+def _check_axis(what: str, axis: Any, ndim: int) -> int:
+    if not is_int(axis) or not -ndim <= axis < ndim:
+        raise ValueError(f"{what} must be an int in [{-ndim}, {ndim}), got {axis!r}")
+    return int(axis) % ndim
+
+
+def _map_summable(op: str, fn: Callable[[Any], Any], tree: Tree) -> Tree:
+    if any(map(_is_fp8, jax.tree.leaves(tree, is_leaf=_is_fp8))):
+        raise TypeError(f"{op}: x must hold arrays, got a quantized one; dequantize it first")
+    return jax.tree.map(fn, tree)
+
+
+def _safely(
+    x: Any, axes: MeshAxes, ours: Callable[[jax.Array], jax.Array], plain: Callable[[Any], Any]
+) -> Any:
+    """Applies `ours` where `plain`, or its gradient, would add narrow floats."""
+    if not sums.needs_safe_sum(jax.typeof(x).dtype, bf16_sums_allowed()):
+        return plain(x)
+    if not on_mesh(axes):
+        return plain(x.astype(jnp.float32)).astype(x.dtype)
+    return ours(vary(x, axes) if tracks_variance(axes) else x)
+
+
+def _sum(op: str, x: Tree, axis_name: Any, plain: Callable[[Any, MeshAxes], Any]) -> Tree:
+    axes = as_axes(axis_name)
+    device_count(op, axes)
+
+    def ours(leaf: jax.Array) -> jax.Array:
+        return Sum(axes, invariant=tracks_variance(axes), mean=plain is lax.pmean)(leaf)
+
+    return _map_summable(op, lambda leaf: _safely(leaf, axes, ours, lambda x: plain(x, axes)), x)
+
+
+def _gather(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
+    ours = Gather(axes, axis, to=to if on_mesh(axes) and tracks_variance(axes) else "varying")
+    return _safely(x, axes, ours, lambda x: lax.all_gather(x, axes, axis=axis, tiled=True, to=to))
+
+
+def _check_whole_blocks(q: Quantized | Prequantized, axis: int, tiled: bool) -> None:
+    within = axis - (len(q.shape) - 2)  # Among the last two axes, if not negative.
+    if not tiled and within > 0:
+        raise ValueError(
+            f"all_gather: a new axis must come before the last two of a quantized x, got axis "
+            f"{axis} for shape {q.shape}; pass tiled=True to gather along them"
+        )
+    block = q.block if isinstance(q, Quantized) else (BLOCK, BLOCK)
+    if tiled and within >= 0 and q.shape[axis] % block[within]:
+        raise ValueError(
+            f"all_gather: axis {axis} of a quantized x must be a multiple of {BLOCK} on each "
+            f"device, or its blocks would not line up; got shape {q.shape}. Gather before "
+            "quantizing, or use fewer shards."
+        )
+
+
+def _gather_prequantized(w: Prequantized, axes: MeshAxes, axis: int, to: sums.To) -> Prequantized:
+    """One orientation travels: the one in which `axis` is not the minor axis."""
+    if axis == len(w.shape) - 1:
+        return _gather_prequantized(w.mT, axes, axis - 1, to).mT
+    as_is, wide = jax.tree.map(lambda x: _gather(x, axes, axis, to), (w._as_is, w._wide))
+    return Prequantized(_gather_gradient_only(w._source, axes, axis, to), as_is, as_is.mT, wide)
+
+
+def _gather_gradient_only(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
+    """Zeros with the type and the gradient of a gather, so that nothing is sent for them."""
+
+    @jax.custom_jvp
+    def zeros(x: jax.Array) -> jax.Array:
+        return jnp.zeros_like(_gather(x, axes, axis, to))
+
+    zeros.defjvp(lambda primals, tangents: (zeros(*primals), _gather(*tangents, axes, axis, to)))
+    return zeros(x)
