@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import jaxbf16
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
@@ -26,7 +27,7 @@ def describe_extension() -> str:
     return f"built against jaxlib {native.jaxlib_version}, running with cuBLASLt {cublaslt}"
 
 
-def relative_error(actual: jax.Array, expected: np.ndarray) -> float:
+def relative_error(actual: ArrayLike, expected: np.ndarray) -> float:
     difference = np.asarray(actual, np.float64) - expected
     return float(np.linalg.norm(difference) / np.linalg.norm(expected))
 

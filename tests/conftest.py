@@ -57,3 +57,10 @@ def fresh_warnings():
     jax.clear_caches()
     yield
     jax.clear_caches()
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests of the eight simulated devices, on a machine that may have a GPU too."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import custom_calls, lowered_for_cuda
@@ -99,3 +100,15 @@ def test_lowers_to_the_kernel_unless_there_is_one_rank():
 def test_bad_input(arguments, error, message):
     with pytest.raises(error, match=f"split: {message}"):
         split(**{"x": np.ones((2, 8), F32), "rank": 0, "nranks": 2, **arguments})
+
+
+@pytest.mark.parametrize(("block", "nranks"), [((1, 128), 3), ((128, 128), 2), ((128, 1), 48)])
+def test_a_quantized_array_splits_with_its_scales(kernel_backend, block, nranks, rng):
+    x, width = reference.varied(rng, (2, 130, 768)), 768 // nranks
+    part = split(reference.quantize(x, block), 1, nranks, backend=kernel_backend)
+    reference.assert_same_quantized(part, reference.quantize(x[..., width : 2 * width], block))
+
+
+def test_cutting_a_block_lists_the_counts_that_fit():
+    with pytest.raises(ValueError, match=r"split: 4 parts .* nranks that fit are \[1, 2, 3, 6\]"):
+        split(reference.quantize(np.ones((2, 768)), (1, 128)), 0, 4)

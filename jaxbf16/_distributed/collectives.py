@@ -143,7 +143,7 @@ def _sum(op: str, x: Tree, axis_name: Any, plain: Callable[[Any, MeshAxes], Any]
 
 
 def _gather(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
-    ours = Gather(axes, axis, to=to if on_mesh(axes) and tracks_variance(axes) else "varying")
+    ours = Gather(axes, axis, to=to)
     return _safely(x, axes, ours, lambda x: lax.all_gather(x, axes, axis=axis, tiled=True, to=to))
 
 
@@ -178,5 +178,5 @@ def _gather_gradient_only(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) 
     def zeros(x: jax.Array) -> jax.Array:
         return jnp.zeros_like(_gather(x, axes, axis, to))
 
-    zeros.defjvp(lambda primals, tangents: (zeros(*primals), _gather(*tangents, axes, axis, to)))
+    zeros.defjvp(lambda primals, tangents: (zeros(*primals), _gather(tangents[0], axes, axis, to)))
     return zeros(x)

@@ -28,7 +28,7 @@ def split_across(x: Splittable, axis_name: Any) -> Splittable:
         and tracks_variance(axes)
         and varying_axes(x).isdisjoint(axes)
     ):
-        return _SplitReplicated(axes, len(x.shape) - 1)(x)
+        return jax.tree.map(_SplitReplicated(axes, len(x.shape) - 1), x)
     return split(x, lax.axis_index(axes), count)
 
 

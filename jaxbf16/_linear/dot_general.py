@@ -15,7 +15,14 @@ from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, is_int
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantized import TILE, Quantized, check_quantized
-from jaxbf16._ops.sharding.types import check_out_sharding, mesh_of, spec_of, with_spec
+from jaxbf16._ops.sharding.types import (
+    as_spec,
+    check_out_sharding,
+    mesh_of,
+    reshape,
+    shard_count,
+    spec_of,
+)
 
 WeightLike = ArrayLike | Quantized | Prequantized
 
@@ -110,14 +117,16 @@ def contract(
     x = _regroup(x, kept, [*lone_token, x_axes.contracted])
 
     spec = flat_spec = None
+    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
     if out_sharding is not None:
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
         spec = check_out_sharding(op, out_sharding, shape, mesh)
         flat_spec = (*spec[: len(kept)], *(() for _ in lone_token), sum(spec[len(kept) :][:1], ()))
-    y = primitive.apply(Linear(recipe, transposed, Output(out_dtype, flat_spec)), x, w).reshape(
-        shape
-    )
-    return y if spec is None else with_spec(y, spec)
+    y = primitive.apply(Linear(recipe, transposed, Output(out_dtype, flat_spec)), x, w)
+    if spec is None:
+        *of_tokens, of_n = spec_of(jax.typeof(y))
+        fits = features and features[0] % shard_count(mesh, of_n) == 0
+        spec = as_spec([*of_tokens[: len(kept)], *([of_n] if fits else [])], len(shape))
+    return reshape(y, shape, spec)
 
 
 def _sort_axes(
@@ -151,9 +160,9 @@ def _regroup(x: jax.Array, kept: list[int], groups: list[list[int]]) -> jax.Arra
     """Puts the `kept` axes first, and then one flattened axis for each group."""
     shape = [x.shape[i] for i in kept] + [math.prod(x.shape[i] for i in group) for group in groups]
     # Flattening can keep the sharding of a group's first axis only.
-    minor = {i for group in groups for i in group[1:]}
-    x = with_spec(x, tuple(() if i in minor else on for i, on in enumerate(spec_of(jax.typeof(x)))))
-    return x.transpose(kept + [i for group in groups for i in group]).reshape(shape)
+    of_x = spec_of(jax.typeof(x))
+    spec = (*(of_x[i] for i in kept), *(of_x[group[0]] if group else () for group in groups))
+    return reshape(x.transpose(kept + [i for group in groups for i in group]), shape, spec)
 
 
 def _order_batch(op: str, w: Any, axes: Axes) -> Any:

@@ -75,7 +75,7 @@ class Linear:
             [rows], saved_x = self._quantizer(dtype).apply(x), None
         elif recipe.wgrad == "bf16":
             rows, saved_x = x, x.astype(jnp.bfloat16)
-        elif is_partitioned(mesh) and self._shards_may_cut_token_blocks(x, token_ndim, mesh):
+        elif self._shards_may_cut_token_blocks(x, token_ndim, mesh):
             rows, saved_x = x, x  # Each device blocks its own tokens in the backward pass.
         else:
             rows, saved_x = self._quantize(x, dtype, token_ndim, X_BLOCKS[recipe.wgrad])
@@ -128,6 +128,8 @@ class Linear:
 
     def _shards_may_cut_token_blocks(self, x: jax.Array, token_ndim: int, mesh: Any) -> bool:
         """Automatic shardings are not known yet, so this takes the worst that they could be."""
+        if not (is_partitioned(mesh) or mesh.explicit_axes):
+            return False
         length = x.shape[-2]
         automatic = math.gcd(length, shard_count(mesh, mesh.auto_axes))
         if token_ndim > 1:

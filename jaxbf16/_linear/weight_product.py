@@ -18,9 +18,9 @@ from jaxbf16._ops.sharding.plan import Signature
 class WeightProduct(Product):
     """Takes `x[*batch, *tokens, K]`, then the values and scales of `w[*batch, N, K]`.
 
-    XLA gathers an array once for two products only if both take that very array. So w can come
-    `swapped`, as `[*batch, K, N]`, and as its bits. And x can come unquantized, with a `quantizer`. Otherwise x
-    comes as values and scales.
+    XLA gathers an array once for two products only if both take that very array. So w can come as
+    its bits, and `swapped`, as `[*batch, K, N]`. And x can come unquantized, with a `quantizer`;
+    otherwise it comes as values and scales.
     """
 
     name = "weight_product"

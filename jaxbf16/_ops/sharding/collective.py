@@ -47,7 +47,7 @@ class Collective(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Sum(Collective):
-    """`invariant` says that types track variance, so that the sum counts once, not once a device."""
+    """With `invariant`, types track variance: the sum is one value, not one for each device."""
 
     invariant: bool = True
     mean: bool = False

@@ -125,7 +125,7 @@ class Planner:
                 if label not in self.contracted or tensor.nbytes >= 2 * self.results[0].nbytes:
                     self._take(label, axes)
 
-        plan = Plan(*([self._spec(t) for t in part] for part in (self.operands, self.results)))
+        plan = Plan(list(map(self._spec, self.operands)), list(map(self._spec, self.results)))
         reduced = tuple(axis for label in self.contracted for axis in self.chosen.get(label, ()))
         return self._scatter(plan, reduced, results[0], always_scatter) if reduced else plan
 

@@ -37,6 +37,11 @@ def _send(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
 
 def gather(x: jax.Array, axes: MeshAxes, axis: int, to: To) -> jax.Array:
     to = to if varying_axes(x) else "varying"  # Where types track no variance, JAX has that only.
+    if x.size == 0:  # XLA refuses to gather nothing.
+        whole = jnp.repeat(x, math.prod(map(lax.axis_size, axes)), axis)
+        return (
+            whole if to == "varying" else lax.psum(whole.astype(jnp.float32), axes).astype(x.dtype)
+        )
     return _send(lambda bits: lax.all_gather(bits, axes, axis=axis, tiled=True, to=to), x)
 
 

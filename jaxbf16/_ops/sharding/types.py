@@ -54,6 +54,14 @@ def with_spec(x: jax.Array, spec: Spec) -> jax.Array:
     return jax.reshard(x, NamedSharding(mesh_of(aval), as_partition_spec(spec)))
 
 
+def reshape(x: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
+    """JAX infers the explicit sharding of only the simplest reshapes."""
+    mesh = mesh_of(jax.typeof(x))
+    if x.shape == tuple(shape) or not mesh.explicit_axes:
+        return with_spec(x.reshape(shape), spec)
+    return lax.reshape(x, shape, out_sharding=NamedSharding(mesh, as_partition_spec(spec)))
+
+
 def check_out_sharding(op: str, sharding: Any, shape: Sequence[int], mesh: AbstractMesh) -> Spec:
     spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
     if not isinstance(spec, PartitionSpec):
