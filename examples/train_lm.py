@@ -5,6 +5,12 @@ that multiplies by the blocks' weights. Sizes that are not given are chosen to s
 
     python examples/train_lm.py
     python examples/train_lm.py --text book.txt notes/ --steps 1000
+    python examples/train_lm.py --mesh 2x2
+
+For several processes, start this in each, with its own --process-id. Processes that share a host
+need their own GPUs, through CUDA_VISIBLE_DEVICES.
+
+    python examples/train_lm.py --mesh 2x2 --coordinator HOST:PORT --processes 4 --process-id 0
 """
 
 import argparse
@@ -14,9 +20,19 @@ import sys
 from pathlib import Path
 
 import jax
-from lm.batches import cut_batches
+from jax.sharding import Mesh
+from lm.batches import Batches, cut_batches
+from lm.cluster import check_processes_agree, join_cluster
+from lm.mesh import AUTOMATIC, Shards, choose_shards, make_mesh, parse_mesh, simulate_cpu_devices
 from lm.model import Model, bf16_linear, init_params
-from lm.presets import Sizes, choose_attention, choose_head_dim, choose_sizes
+from lm.presets import (
+    Sizes,
+    check_divisible,
+    choose_attention,
+    choose_head_dim,
+    choose_sizes,
+    fit_to_mesh,
+)
 from lm.report import check_plot_path, plot_losses, summarize
 from lm.text import Corpus, read_paths, read_standard_library
 from lm.training import train
@@ -50,13 +66,34 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         help="how the FP8 run computes weight gradients (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
-    sizes = parser.add_argument_group("sizes (default: chosen for the device)")
+    sizes = parser.add_argument_group("sizes (default: chosen for the device and the mesh)")
     sizes.add_argument("--steps", type=int, help="optimizer steps in each run")
     sizes.add_argument("--width", type=int, help="the model's width")
     sizes.add_argument("--layers", type=int, help="transformer blocks")
     sizes.add_argument("--batch", type=int, help="sequences in a step")
     sizes.add_argument("--seq-len", type=int, help="bytes in a sequence")
+    parallel = parser.add_argument_group("several devices")
+    parallel.add_argument(
+        "--mesh",
+        nargs="?",
+        const=AUTOMATIC,
+        metavar="FSDPxTENSOR",
+        help="shard the batch, weights and optimizer FSDP ways, and the heads and hidden units "
+        "TENSOR ways (without sizes: chosen for the devices); a CPU simulates the devices",
+    )
+    parallel.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    parallel.add_argument("--processes", type=int, metavar="N", help="how many; implies --mesh")
+    parallel.add_argument("--process-id", type=int, metavar="I", help="this one, from 0 to N - 1")
     return parser.parse_args(argv)
+
+
+def start_devices(arguments: argparse.Namespace) -> Mesh:
+    shards = None if arguments.mesh is None else parse_mesh(arguments.mesh)
+    if arguments.mesh and arguments.processes in (None, 1):
+        simulate_cpu_devices(shards)
+    join_cluster(arguments.coordinator, arguments.processes, arguments.process_id)
+    devices = jax.devices() if arguments.mesh or arguments.processes else jax.devices()[:1]
+    return make_mesh(shards or choose_shards(len(devices)), devices)
 
 
 def override(preset: Sizes, arguments: argparse.Namespace) -> Sizes:
@@ -64,52 +101,69 @@ def override(preset: Sizes, arguments: argparse.Namespace) -> Sizes:
     return dataclasses.replace(preset, **{name: n for name, n in given.items() if n is not None})
 
 
-def describe(corpus: Corpus, model: Model, sizes: Sizes) -> str:
+def describe_devices(shards: Shards) -> str:
+    lines = [f"Device: {jax.local_devices()[0].device_kind}"]
+    if not (capabilities := jaxbf16.capabilities()).fp8_gemm:
+        lines.append(f"        FP8 is emulated here, so it is slower than bf16: {capabilities.why}")
+    if shards.devices > 1:
+        lines.append(
+            f"Mesh:   {shards.fsdp} fully sharded x {shards.tensor} tensor parallel "
+            f"(processes: {jax.process_count()})"
+        )
+    return "\n".join(lines)
+
+
+def describe(corpus: Corpus, batches: Batches, model: Model, sizes: Sizes) -> str:
     shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), model))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     skipped = f"; skipped as hidden or not text: {corpus.skipped}" if corpus.skipped else ""
+    repeats = ""
+    if (passes := sizes.steps / len(batches.training)) > 1:
+        repeats = f"\n        The text is seen {passes:.1f} times, so go by the held-out loss."
     return (
         f"Text:   {corpus.name}, {len(corpus.text):,} bytes (files: {corpus.files}{skipped})\n"
         f"Model:  width {model.width}, depth {model.layers}, {parameters:,} parameters\n"
-        f"Steps:  {sizes.steps} of {sizes.batch} x {sizes.seq_len} tokens"
+        f"Steps:  {sizes.steps} of {sizes.batch} x {sizes.seq_len} tokens{repeats}"
     )
 
 
 def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
-    device = jax.devices()[0]
-    capabilities = jaxbf16.capabilities(device)
+    seed, reports = arguments.seed, not arguments.process_id
     try:
-        if not 0 <= arguments.seed < 2**32:
-            raise ValueError(f"--seed must be from 0 to 2**32 - 1, but is {arguments.seed}")
-        sizes = override(choose_sizes(device, fast_fp8=capabilities.fp8_gemm), arguments)
-        model = Model(sizes.width, sizes.layers, choose_head_dim(device), choose_attention(device))
-        check_plot_path(arguments.plot)
+        # First what needs no other process: once they have met, one cannot leave alone.
+        if not 0 <= seed < 2**32:
+            raise ValueError(f"--seed must be from 0 to 2**32 - 1, but is {seed}")
+        if reports:
+            check_plot_path(arguments.plot)
         corpus = read_paths(arguments.text) if arguments.text else read_standard_library()
-        batches = cut_batches(
-            corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=arguments.seed
-        )
+
+        mesh = start_devices(arguments)
+        shards, device = Shards(*mesh.axis_sizes), jax.local_devices()[0]
+        preset = choose_sizes(device, fast_fp8=jaxbf16.capabilities(device).fp8_gemm)
+        sizes = override(fit_to_mesh(preset, shards), arguments)
+        check_processes_agree((shards, sizes, seed, arguments.wgrad), corpus.text)
+        model = Model(sizes.width, sizes.layers, choose_head_dim(device), choose_attention(device))
+        check_divisible(model, sizes.batch, shards)
+        batches = cut_batches(corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=seed)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
-    print(f"Device: {device.device_kind}")
-    if not capabilities.fp8_gemm:
-        print(f"        FP8 is emulated here, so it is slower than bf16: {capabilities.why}")
-    print(describe(corpus, model, sizes))
-    if (passes := sizes.steps / len(batches.training)) > 1:
-        print(f"        The text is seen {passes:.1f} times, so go by the held-out loss.")
-    print(flush=True)
-
     fp8_linear = functools.partial(jaxbf16.matmul, recipe=jaxbf16.Recipe(wgrad=arguments.wgrad))
-    runs = [
-        train("bf16", bf16_linear, model, batches, steps=sizes.steps, seed=arguments.seed),
-        train("FP8", fp8_linear, model, batches, steps=sizes.steps, seed=arguments.seed),
-    ]
+    with jax.set_mesh(mesh):
+        if reports:
+            print(describe_devices(shards))
+            print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
+        runs = [
+            train("bf16", bf16_linear, model, batches, steps=sizes.steps, seed=seed),
+            train("FP8", fp8_linear, model, batches, steps=sizes.steps, seed=seed),
+        ]
 
-    print(f"\n{summarize(runs)}\n")
-    title = f"{corpus.name}\nwidth {model.width}, depth {model.layers}, on {device.device_kind}"
-    plot_losses(runs, title).savefig(arguments.plot)
-    print(f"Saved the loss curves to {arguments.plot}")
+    if reports:
+        print(f"\n{summarize(runs)}\n")
+        title = f"{corpus.name}\nwidth {model.width}, depth {model.layers}, on {device.device_kind}"
+        plot_losses(runs, title).savefig(arguments.plot)
+        print(f"Saved the loss curves to {arguments.plot}")
 
 
 if __name__ == "__main__":

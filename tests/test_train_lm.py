@@ -16,6 +16,7 @@ import pytest
 import train_lm
 from lm import presets
 from lm.batches import cut_batches
+from lm.mesh import Shards, make_mesh
 from lm.model import Model, bf16_linear, init_params, next_byte_loss, predict
 from lm.report import plot_losses
 from lm.text import read_paths, read_standard_library
@@ -29,6 +30,12 @@ TINY = Model(width=32, layers=1, head_dim=16)
 def standard_promotion():
     # JAX's attention and Optax's Adam both mix dtypes.
     with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def one_device():
+    with jax.set_mesh(make_mesh(Shards(1, 1), jax.devices()[:1])):
         yield
 
 
@@ -73,6 +80,14 @@ def test_both_runs_learn_alike_and_are_plotted(tmp_path):
         ("--seq-len -4", "--seq-len must be positive"),
         ("--width 100", "--width must be a multiple of the head size"),
         ("--seed -1", "--seed must be"),
+        ("--mesh 2x", "--mesh must be FSDPxTENSOR"),
+        ("--mesh 0x2", "--mesh must be FSDPxTENSOR"),
+        ("--mesh 7,11", "--mesh 7x11 needs a device count of 77"),
+        ("--processes 2 --process-id 0", "must be given together"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:0 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:1 --processes 0 --process-id 0", "--processes must be positive"),
+        ("--coordinator 127.0.0.1:1 --processes 2 --process-id 2", "must be from 0 to 1"),
     ],
 )
 def test_bad_input_gets_one_line_before_training(arguments, cause, tmp_path, monkeypatch, capsys):
@@ -128,6 +143,7 @@ def test_batches_follow_the_seed_and_never_hold_held_out_bytes():
     assert not np.array_equal(cut(0).training, cut(1).training)
 
 
+@pytest.mark.usefixtures("one_device")
 def test_predictions_do_not_see_later_bytes():
     params = init_params(jax.random.key(0), TINY)
     tokens = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]], np.int32)
@@ -143,6 +159,7 @@ def test_the_baseline_multiplies_in_bf16_both_ways():
     assert [var.aval.dtype for eqn in products for var in eqn.invars] == [jnp.bfloat16] * 6
 
 
+@pytest.mark.usefixtures("one_device")
 def test_only_the_blocks_use_the_given_linear():
     weights = []
 

@@ -1,4 +1,7 @@
-"""A Llama-style transformer over bytes: float32 parameters, bf16 activations."""
+"""A Llama-style transformer over bytes: float32 parameters, bf16 activations.
+
+It runs under `jax.set_mesh`, on a mesh from `lm.mesh`.
+"""
 
 import dataclasses
 import functools
@@ -10,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+
+from lm.sharding import fuse_columns, shard_features, shard_tokens, shard_weights, split_columns
 
 Params = dict[str, Any]
 Linear = Callable[[Array, Array], Array]
@@ -36,9 +41,13 @@ class Model:
 
     @property
     def hidden(self) -> int:
-        """The SwiGLU's width: Llama's 2.75 times the model's, rounded to suit matmul tiles."""
-        multiple = min(self.width, 512)
-        return round(2.75 * self.width / multiple) * multiple
+        return hidden_width(self.width)
+
+
+def hidden_width(width: int) -> int:
+    """The SwiGLU's width: Llama's 2.75 times the model's, rounded to suit matmul tiles."""
+    multiple = min(width, 512)
+    return round(2.75 * width / multiple) * multiple
 
 
 def bf16_linear(x: Array, w: Array) -> Array:
@@ -51,23 +60,26 @@ def bf16_linear(x: Array, w: Array) -> Array:
 @functools.partial(jax.jit, static_argnames="model")
 def init_params(key: Array, model: Model) -> Params:
     embedding_key, head_key, *block_keys = jax.random.split(key, 2 + model.layers)
-    return {
+    params = {
         "embedding": jax.random.normal(embedding_key, (VOCABULARY, model.width)),
         "blocks": [_init_block(block_key, model) for block_key in block_keys],
         "final_norm": jnp.ones(model.width),
         # Small, so that the first predictions are near uniform at any width.
         "head": _init_weight(head_key, model.width, VOCABULARY, gain=model.width**-0.5),
     }
+    return shard_weights(params)
 
 
 def predict(params: Params, tokens: Array, model: Model, linear: Linear) -> Array:
     """Float32 logits `[batch, seq_len, 256]` of the byte after each of `tokens[batch, seq_len]`."""
     # A lookup's gradient is a scatter into 256 rows, which a GPU adds slowly and in any order.
     x = bf16_linear(jax.nn.one_hot(tokens, VOCABULARY, dtype=jnp.bfloat16), params["embedding"])
+    x = shard_tokens(x)
     for block in params["blocks"]:
         x += _attention(block, _rms_norm(x, block["attention_norm"]), model, linear)
         x += _swiglu(block, _rms_norm(x, block["swiglu_norm"]), linear)
-    return bf16_linear(_rms_norm(x, params["final_norm"]), params["head"]).astype(jnp.float32)
+    logits = bf16_linear(shard_tokens(_rms_norm(x, params["final_norm"])), params["head"])
+    return shard_tokens(logits).astype(jnp.float32)
 
 
 def next_byte_loss(params: Params, batch: Array, model: Model, linear: Linear) -> Array:
@@ -83,12 +95,12 @@ def _init_block(key: Array, model: Model) -> Params:
     # Projections of one input share a matrix, so that the input is quantized once.
     return {
         "attention_norm": jnp.ones(model.width),
-        "qkv": _init_weight(qkv_key, model.width, 3 * model.width),
+        "qkv": fuse_columns(_init_weight(qkv_key, model.width, 3 * model.width), 3),
         "query_norm": jnp.ones(model.head_dim),
         "key_norm": jnp.ones(model.head_dim),
         "out": _init_weight(out_key, model.width, model.width, residual_gain),
         "swiglu_norm": jnp.ones(model.width),
-        "gate_up": _init_weight(gate_up_key, model.width, 2 * model.hidden),
+        "gate_up": fuse_columns(_init_weight(gate_up_key, model.width, 2 * model.hidden), 2),
         "down": _init_weight(down_key, model.hidden, model.width, residual_gain),
     }
 
@@ -101,20 +113,22 @@ def _init_weight(key: Array, inputs: int, outputs: int, gain: float = 1.0) -> Ar
 def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
     query, key, value = (
         part.reshape(*x.shape[:-1], -1, model.head_dim)
-        for part in jnp.split(linear(x, block["qkv"]), 3, axis=-1)
+        for part in split_columns(linear(shard_tokens(x), block["qkv"]), 3)
     )
     # Normalizing queries and keys bounds the logits, whose growth derails short, wide runs.
     query = _rotate(_rms_norm(query, block["query_norm"]))
     key = _rotate(_rms_norm(key, block["key_norm"]))
+    # cuDNN needs the three sharded alike, and its own sharding rule does not see to that.
+    query, key, value = map(shard_features, (query, key, value))
     mixed = jax.nn.dot_product_attention(
         query, key, value, is_causal=True, implementation=model.attention
     )
-    return linear(mixed.reshape(x.shape), block["out"])
+    return shard_tokens(linear(shard_features(mixed).reshape(x.shape), block["out"]))
 
 
 def _swiglu(block: Params, x: Array, linear: Linear) -> Array:
-    gate, up = jnp.split(linear(x, block["gate_up"]), 2, axis=-1)
-    return linear(jax.nn.silu(gate) * up, block["down"])
+    gate, up = split_columns(linear(shard_tokens(x), block["gate_up"]), 2)
+    return shard_tokens(linear(jax.nn.silu(gate) * up, block["down"]))
 
 
 def _rms_norm(x: Array, gain: Array) -> Array:

@@ -1,9 +1,15 @@
-"""Sizes that suit the device."""
+"""Sizes that suit the device and the mesh."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
+from lm.mesh import Shards
+from lm.model import Model, hidden_width
+
 _WIDE_GPU_BYTES = 24 * 2**30
+_FP8_BLOCK = 128
+_FEWEST_STEPS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +38,30 @@ def choose_sizes(device: Any, *, fast_fp8: bool) -> Sizes:
     # Some allocators report no limit. Every whole GPU with fast FP8 has memory enough.
     memory = (device.memory_stats() or {}).get("bytes_limit") or _WIDE_GPU_BYTES
     return WIDE_GPU if fast_fp8 and memory >= _WIDE_GPU_BYTES else SMALL_GPU
+
+
+def fit_to_mesh(preset: Sizes, shards: Shards) -> Sizes:
+    """Grows a preset until the batch divides evenly and no shard cuts a weight's FP8 block."""
+    unit = _FP8_BLOCK * math.lcm(*shards)
+    width = math.ceil(preset.width / unit) * unit
+    while hidden_width(width) % (_FP8_BLOCK * shards.tensor):
+        width += unit
+    batch = math.ceil(preset.batch / shards.fsdp) * shards.fsdp
+    steps = preset.steps
+    if preset == CPU:  # Simulated devices add no speed to pay for the width.
+        steps = max(_FEWEST_STEPS, steps * preset.width**2 // width**2)
+    return dataclasses.replace(preset, steps=steps, width=width, batch=batch)
+
+
+def check_divisible(model: Model, batch: int, shards: Shards) -> None:
+    for name, size, count in [
+        ("--batch", batch, shards.fsdp),
+        ("--width", model.width, shards.fsdp),
+        (f"the heads (--width / {model.head_dim})", model.width // model.head_dim, shards.tensor),
+        ("the hidden units (about 2.75 x --width)", model.hidden, shards.tensor),
+    ]:
+        if size % count:
+            raise ValueError(f"--mesh {shards} needs a multiple of {count} for {name}, not {size}")
 
 
 def choose_head_dim(device: Any) -> int:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from lm.batches import Batches
 from lm.model import Linear, Model, Params, init_params, next_byte_loss
+from lm.sharding import place_batch, shard_weights
 
 _LEARNING_RATE = 5e-3
 _LEARNING_RATE_WIDTH = 128
@@ -50,7 +51,7 @@ def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
 def train(
     name: str, linear: Linear, model: Model, batches: Batches, *, steps: int, seed: int
 ) -> Run:
-    """Trains from scratch. The result holds no arrays, so the device's memory is free after."""
+    """Trains from scratch on the current mesh. The result holds no arrays, so memory is freed."""
     loss_of = functools.partial(next_byte_loss, model=model, linear=linear)
     optimizer = make_optimizer(model, steps)
 
@@ -60,12 +61,15 @@ def train(
     ) -> tuple[Params, optax.OptState, Array]:
         loss, gradients = jax.value_and_grad(loss_of)(params, batch)
         updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
+        return shard_weights(optax.apply_updates(params, updates)), shard_weights(state), loss
 
-    with tqdm(total=steps, desc=f"{name:>4}", unit="step", postfix="compiling") as bar:
+    quiet = jax.process_index() > 0
+    with tqdm(
+        total=steps, desc=f"{name:>4}", unit="step", postfix="compiling", disable=quiet
+    ) as bar:
         params = init_params(jax.random.key(seed), model)
-        state = jax.jit(optimizer.init)(params)
-        compiled_update = update.lower(params, state, batches.training[0]).compile()
+        state = jax.jit(lambda params: shard_weights(optimizer.init(params)))(params)
+        compiled_update = update.lower(params, state, place_batch(batches.training[0])).compile()
         bar.unpause()
 
         tokens_per_step = batches.training[0, :, 1:].size
@@ -75,7 +79,7 @@ def train(
             if step == untimed:
                 params["head"].block_until_ready()
                 start = time.perf_counter()
-            params, state, loss = compiled_update(params, state, batch)
+            params, state, loss = compiled_update(params, state, place_batch(batch))
             losses.append(loss)
 
             # Waiting for an earlier step paces the bar, and leaves the device work in hand.
@@ -91,7 +95,8 @@ def train(
         bar.set_postfix_str(f"loss {float(losses[-1]):.3f}, {speed:,.0f} tokens/s")
 
     evaluate = jax.jit(loss_of)
-    held_out_loss = np.mean([float(evaluate(params, batch)) for batch in batches.held_out])
+    held_out = map(place_batch, batches.held_out)
+    held_out_loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
     return Run(name, [float(loss) for loss in losses], float(held_out_loss), speed)
 
 
