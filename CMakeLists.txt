@@ -30,6 +30,7 @@ find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${CUDA_HINTS} PATH_SUFFIXES include 
 
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE
+  xla_ffi/bf16_gemm.cc
   xla_ffi/cublaslt.cc
   xla_ffi/fp8_gemm.cu
   xla_ffi/module.cc
@@ -38,7 +39,7 @@ nanobind_add_module(_native NOMINSIZE
 target_compile_features(_native PRIVATE cxx_std_17 cuda_std_17)
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_compile_options(_native PRIVATE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
 target_include_directories(_native SYSTEM PRIVATE
   "${JAXLIB_DIR}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUBLASLT_INCLUDE}")

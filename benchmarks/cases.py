@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import llama
+import optax
 from bare_cublaslt import BareCublasLt
 from timer import Contender
 
@@ -67,7 +69,10 @@ def input_sets(*shapes: tuple[int, ...]) -> list[list[jax.Array]]:
 
 def jitted(name: str, fn: Callable[..., Any], sets: Sequence[Any], work: float) -> Contender:
     program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
-    return Contender(name, functools.partial(program, sets), work, runs=len(sets))
+    compiled = program.lower(sets).compile()
+    use: Any = compiled.memory_analysis()
+    memory = use.temp_size_in_bytes + use.output_size_in_bytes
+    return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)
 
 
 def label(shape: Sequence[int]) -> str:
@@ -166,10 +171,56 @@ def matmul(shapes: Sequence[tuple[int, int, int]], sizes: Sizes) -> Iterator[Cas
         yield Case(label((tokens, k, n)), "TFLOP/s", contenders, LONG_TURN)
 
 
+def bf16_gemm(sizes: Sizes) -> Iterator[Case]:
+    [n] = sizes(8192)
+    sets = input_sets((n, n), (n, n))
+    contenders = [
+        jitted("jnp.dot", lambda a, b: jnp.dot(a, b.T), sets, 2 * n**3),
+        jitted("bf16_gemm", jaxbf16.bf16_gemm, sets, 2 * n**3),
+    ]
+    yield Case(label((n, n, n)), "TFLOP/s", contenders)
+
+
+def autocast(sizes: Sizes) -> Iterator[Case]:
+    length, hidden, width = sizes(4096, 14336, 4096)
+    width = max(width, llama.HEAD_DIM)
+    params = {
+        name: normal(seed, shape).astype(jnp.float32) * shape[0] ** -0.5 + (len(shape) == 1)
+        for seed, (name, shape) in enumerate(llama.shapes(width, hidden).items())
+    }
+    x, dy = (normal(seed, (2, length, width)).astype(jnp.float32) for seed in (10, 11))
+    flops = 6 * 2 * length * sum(w.size for w in params.values())  # Attention is not counted.
+    ways = {"bf16 by hand": llama.by_hand_in_bf16, "autocast": jaxbf16.autocast(llama.block)}
+    contenders = [
+        jitted(name, functools.partial(forward_and_backward, fn), [(params, x, dy)], flops)
+        for name, fn in ways.items()
+    ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN / 2)
+
+
+def clipping(sizes: Sizes) -> Iterator[Case]:
+    """8 float32, 8 bf16 and 8 f16 matrices, and a vector beside each: 1 GB."""
+    tree = [
+        normal(seed, shape).astype(dtype)
+        for seed, dtype in enumerate([jnp.float32, jnp.bfloat16, jnp.float16] * 8)
+        for shape in (sizes(4096, 4096), sizes(4096))
+    ]
+    tree = [leaf / 4096 for leaf in tree]  # Or Optax's f16 squares would overflow.
+    moved = 3 * sum(leaf.nbytes for leaf in tree)  # Two reads and a write.
+    ways = {"Optax": optax.clip_by_global_norm(1.0), "jaxbf16": jaxbf16.clip_by_global_norm(1.0)}
+    contenders = [
+        jitted(name, way.update, [(tree, way.init(tree))], moved) for name, way in ways.items()
+    ]
+    yield Case(f"{len(tree)} leaves", "TB/s", contenders)
+
+
 SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "fp8_gemm": fp8_gemm,
     "quantize": quantize,
     "split": split,
     "matmul": functools.partial(matmul, LINEAR_SHAPES),
     "narrow_matmul": functools.partial(matmul, NARROW_SHAPES),
+    "bf16_gemm": bf16_gemm,
+    "autocast": autocast,
+    "clipping": clipping,
 }

@@ -17,6 +17,7 @@ class Row(NamedTuple):
     rate: float
     unit: str
     relative: float  # The rate over that of the case's baseline.
+    memory: int | None
 
 
 def by_contender(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -24,15 +25,24 @@ def by_contender(rows: Sequence[Row]) -> dict[str, list[Row]]:
 
 
 def table(rows: Sequence[Row]) -> str:
-    headers = ["case", "contender", "us", "error", rows[0].unit, f"over {rows[0].contender}"]
+    headers = ["case", "contender", "us", "error", rows[0].unit, f"over {rows[0].contender}", "MB"]
     lines: list[list[str | float | None]] = [
-        [r.case, r.contender, r.microseconds, r.error, r.rate, r.relative] for r in rows
+        [
+            r.case,
+            r.contender,
+            r.microseconds,
+            r.error,
+            r.rate,
+            r.relative,
+            r.memory and r.memory / 1e6,
+        ]
+        for r in rows
     ]
     for name, own in list(by_contender(rows).items())[1:]:
         if len(own) > 1:
             mean = statistics.geometric_mean(row.relative for row in own)
-            lines.append(["geometric mean", name, None, None, None, mean])
-    return tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1%", ".4g", ".3f"))
+            lines.append(["geometric mean", name, None, None, None, mean, None])
+    return tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1%", ".4g", ".3f", ".0f"))
 
 
 def plot(suites: dict[str, list[Row]], title: str, path: Path) -> None:

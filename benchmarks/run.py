@@ -17,7 +17,7 @@ def measure(case: Case, seconds: float) -> list[Row]:
     pairs = list(zip(case.contenders, timings, strict=True))
     rates = [contender.work / timing.seconds / 1e12 for contender, timing in pairs]
     return [
-        Row(case.name, c.name, t.seconds * 1e6, t.error, rate, case.unit, rate / rates[0])
+        Row(case.name, c.name, t.seconds * 1e6, t.error, rate, case.unit, rate / rates[0], c.memory)
         for (c, t), rate in zip(pairs, rates, strict=True)
     ]
 

@@ -20,6 +20,7 @@ class Contender:
         launch: Starts `runs` runs without waiting for them.
         work: The FLOPs or bytes of one run.
         wait: Waits for the end of a launch, given what it returned.
+        memory: The bytes that a launch needs beside its arguments, where the compiler tells.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Contender:
     work: float
     runs: int = 1
     wait: Callable[[Any], Any] = jax.block_until_ready
+    memory: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,10 @@
 
 import pkgutil as _pkgutil
 
+from jaxbf16._amp.autocast import autocast
+from jaxbf16._amp.cast_params import cast_params
+from jaxbf16._amp.master_weights import with_master_weights
+from jaxbf16._distributed.clipping import clip_by_global_norm, global_norm
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
 from jaxbf16._distributed.split_across import split_across
 from jaxbf16._linear.dot_general import dot_general, matmul
@@ -9,6 +13,7 @@ from jaxbf16._linear.einsum import einsum
 from jaxbf16._linear.prequantize import Prequantized, prequantize
 from jaxbf16._linear.primitive import saveable
 from jaxbf16._linear.recipe import Recipe
+from jaxbf16._ops.bf16_gemm import bf16_gemm
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.fp8_gemm import fp8_gemm
 from jaxbf16._ops.quantize import quantize
@@ -27,12 +32,17 @@ __all__ = [
     "Recipe",
     "__version__",
     "all_gather",
+    "autocast",
+    "bf16_gemm",
     "capabilities",
+    "cast_params",
+    "clip_by_global_norm",
     "config",
     "dequantize",
     "dot_general",
     "einsum",
     "fp8_gemm",
+    "global_norm",
     "matmul",
     "pmean",
     "prequantize",
@@ -42,4 +52,5 @@ __all__ = [
     "saveable",
     "split",
     "split_across",
+    "with_master_weights",
 ]

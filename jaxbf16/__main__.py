@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxbf16
+from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.split import Split
@@ -44,6 +45,9 @@ def errors_and_bounds() -> Iterator[tuple[str, float, float]]:
         relative_error(jaxbf16.fp8_gemm(a, b, out_dtype=jnp.float32), a64 @ b64.T),
         3e-4,
     )
+    narrow = x.astype(jnp.bfloat16)
+    squares = narrow.astype(np.float64) @ narrow.astype(np.float64).T
+    yield "bf16_gemm", relative_error(jaxbf16.bf16_gemm(narrow, narrow), squares), 3e-3
     yield "split", relative_error(jaxbf16.split(x, 1, 3), x[:, 128:256]), 0.0
     y, pullback = jax.vjp(jaxbf16.matmul, x, w)
     dx, dw = pullback(dy)
@@ -57,7 +61,7 @@ def report(device: Device) -> bool:
     """Prints one device's part, and says whether its results were right."""
     found = jaxbf16.capabilities(device)
     print(f"\n{device} ({device.device_kind}), bf16: {'yes' if found.bf16 else 'no'}")
-    for op in (Quantize, Fp8Gemm, Split):
+    for op in (Quantize, Fp8Gemm, Bf16Gemm, Split):
         backend = op.native_backends[0] if found.fp8_gemm else "xla"
         print(f"  {op.name:<10} {backend:<9} {found.why or 'the fastest on a Hopper GPU'}")
     with jax.default_device(device):

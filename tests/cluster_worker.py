@@ -62,7 +62,7 @@ def sum_errors(mesh, count, rng):
     return errors
 
 
-def main():
+def join_cluster():
     parser = argparse.ArgumentParser()
     parser.add_argument("--coordinator")
     parser.add_argument("--processes", type=int)
@@ -72,7 +72,11 @@ def main():
     jax.distributed.initialize(
         arguments.coordinator, count, rank, cluster_detection_method="deactivate"
     )
+    return count, rank
 
+
+def main():
+    count, rank = join_cluster()
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(s).astype(BF16) for s in [(512, 1024), (1024, 512), (512, 512)]]
     expected = reference.linear(*inputs, Recipe())

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import cases
+import jax
 import pytest
 import timer
 
@@ -29,7 +30,8 @@ def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
 
 @pytest.mark.parametrize("suite", cases.SUITES)
 def test_every_contender_runs(suite):
-    case = next(cases.SUITES[suite](cases.Sizes(128)))
+    with jax.numpy_dtype_promotion("standard"):  # Optax needs it.
+        case = next(cases.SUITES[suite](cases.Sizes(128)))
     assert len(case.contenders) > 1
     for contender in case.contenders:
         assert timer.seconds_per_launch(contender, 1) > 0

@@ -60,6 +60,7 @@ def test_bad_input():
         prequantize(jnp.ones(4))
     with pytest.raises(TypeError, match="prequantize: recipe must be a Recipe"):
         prequantize(jnp.ones((4, 4)), recipe="tile")
-    halved = jax.tree.map(lambda x: x[: len(x) // 2], prequantize(jnp.ones((256, 512), BF16)))
-    with pytest.raises(ValueError, match=r"matmul: w has orientations .* prequantize it there"):
+    whole = prequantize(jnp.ones((256, 256), BF16))
+    halved = jax.tree.map(lambda x: x[: len(x) // 2, len(x) // 2 :], whole)  # As in_specs would.
+    with pytest.raises(ValueError, match=r"matmul: w was prequantized as .* prequantize it there"):
         matmul(jnp.ones((4, 128)), halved)

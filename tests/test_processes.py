@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,3 +19,19 @@ def test_four_processes(platform):
         assert set(report["gemms"].values()) == {3 if platform == "gpu" else 0}
         assert report["jaxbf16.psum"]["missed"] < 1e-4
     print(report)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_bf16_collectives_over_gloo(count):
+    outputs = run_cluster([WORKER.with_name("gloo_worker.py")], count, "cpu")
+    assert all("checked" in output for output in outputs)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_data_parallel_example_learns_and_keeps_its_replicas_identical(count):
+    example = WORKER.parents[1] / "examples" / "data_parallel.py"
+    command = [sys.executable, example, f"--processes={count}", "--steps=100"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 4
+    assert f"The {count} replicas had the same parameters" in output

@@ -62,6 +62,11 @@ def test_docstring_examples():
         (fake_gpu("8.0"), True, "Some GPU has 8.0"),
         (fake_gpu("10.0"), True, "Some GPU has 10.0"),
         (fake_gpu("gfx942", "rocm 7"), True, "Some GPU is not an NVIDIA GPU"),
+        (fake_gpu("gfx90a:sramecc+:xnack-", "rocm 7"), True, "Some GPU is not an NVIDIA GPU"),
+        (fake_gpu("gfx1100", "rocm 7"), True, "Some GPU is not an NVIDIA GPU"),
+        (fake_gpu("gfx906", "rocm 7"), False, "bf16 needs an AMD CDNA or RDNA 3 GPU"),
+        (fake_gpu("gfx1030", "rocm 7"), False, "Some GPU is gfx1030"),
+        (types.SimpleNamespace(platform="tpu", device_kind="TPU v5"), True, "TPU v5 is not an"),
     ],
 )
 def test_capabilities_without_a_fast_path(device, bf16, why):
@@ -83,6 +88,23 @@ def test_mismatched_libraries_are_named(jaxlib, cublaslt, message, monkeypatch):
     monkeypatch.setitem(sys.modules, extension.MODULE, native)
     with pytest.raises(extension.Unavailable, match=message):
         extension.load()
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_any_other_device_is_asked_to_compile(compiles, monkeypatch):
+    class Plugin:
+        platform, device_kind = "plugin", "Some chip"
+
+    def refuse(self):
+        raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: BF16")
+
+    on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    monkeypatch.setattr(jax.sharding, "SingleDeviceSharding", lambda device: on_cpu)
+    if not compiles:
+        monkeypatch.setattr(jax.stages.Lowered, "compile", refuse)
+    found = jaxbf16.capabilities(Plugin())
+    assert found.bf16 == compiles
+    assert ("does not compile for Some chip (UNIMPLEMENTED: BF16)" in found.why) != compiles
 
 
 def test_a_library_that_does_not_load_is_named(monkeypatch):

@@ -21,7 +21,7 @@ from meshes import (
 from programs import value_and_pullback
 from reference import BF16, F32, ROW, TILE, assert_close, assert_same_bits, assert_same_quantized
 
-from jaxbf16 import Recipe, all_gather, matmul, prequantize, psum, quantize, split_across
+from jaxbf16 import Recipe, all_gather, config, matmul, prequantize, psum, quantize, split_across
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 checked_or_not = pytest.mark.parametrize("check_vma", [True, False])
@@ -180,3 +180,43 @@ def test_a_quantized_array_splits_and_gathers_with_its_scales(block, to, rng):
     assert_same_quantized(tiled, reference.quantize(x, block))
     assert_same_quantized(stacked, reference.quantize(np.stack(np.split(x, 4, axis=1)), block))
     assert summary(collectives) == [FP8_GATHER] * 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((8,), P("a")), ((3, 6), P(None, "a")), ((2, 8, 4), P("a"))]
+)
+def test_a_sum_of_arrays_that_other_axes_shard(shape, spec, rng):
+    x = rng.integers(-99, 99, (4, *shape)).astype(BF16)
+    fn = jax.shard_map(lambda x: psum(x[0], "b"), in_specs=P("b"), out_specs=P(), axis_names={"b"})
+    total, _ = run_sharded(fn, [x], [P("b", *spec)], spec, EXPLICIT)
+    assert_same_bits(total, reference.f64(x).sum(0).astype(BF16))
+
+
+def test_under_a_vmap_that_names_a_mesh_axis():
+    inner = jax.shard_map(matmul, in_specs=(P(), P(None, "b")), out_specs=P(None, "b"))
+    mapped = jax.vmap(inner, (0, None), spmd_axis_name="a")
+
+    def fn(x, w):
+        return mapped(x.reshape(2, -1, 512), w).reshape(-1, 512)
+
+    with jax.checking_leaks():
+        check_layer(fn, (P("a"), P(None, "b"), P(*AB)), SUM * 2)
+
+
+def test_a_gathers_gradient_keeps_the_flag_that_it_was_traced_with():
+    @jax.jit
+    @jax.shard_map(in_specs=P("b"), out_specs=P("b"))
+    def fn(x, w):
+        with config(allow_bf16_reduced_precision_reduction=False):
+            return matmul(x, all_gather(prequantize(w), "b", tiled=True))
+
+    with config(allow_bf16_reduced_precision_reduction=True):
+        check_layer(fn, (P("b"),) * 3, [FP8_GATHER, SCATTER])
+
+
+def test_gathering_an_empty_quantized_array():
+    fn = jax.shard_map(
+        lambda x: all_gather(quantize(x), "b", tiled=True), in_specs=P(), out_specs=P("b")
+    )
+    q, _ = run_sharded(fn, [np.zeros((0, 4), BF16)], [P()], P())
+    assert (q.shape, q.scales.shape) == ((0, 4), (0, 1))

@@ -381,3 +381,34 @@ def test_bad_out_sharding(out_sharding, error, message):
     numbers = (((1,), (0,)), ((), ()))
     with jax.set_mesh(make_mesh(MIXED)), pytest.raises(error, match=f"dot_general: .*{message}"):
         jaxbf16.dot_general(jnp.ones((4, 8)), jnp.ones((8, 3)), numbers, out_sharding=out_sharding)
+
+
+@either_type
+def test_a_shared_activations_gradient_is_not_added_in_bf16(types, rng):
+    x, w, dy = (rng.integers(-1, 2, s).astype(BF16) for s in [(4, 8), (8, 8, 2), (8, 4, 2)])
+    both = value_and_pullback(jax.vmap(matmul, (None, 0)))
+    specs = P(), P(AB), P(AB)
+    (_, dx, _), collectives = run_sharded(both, (x, w, dy), specs, (specs[2], *specs[:2]), types)
+    np.testing.assert_array_equal(f64(dx), (f64(dy) @ f64(w).mT).sum(0))
+    assert summary(collectives) == [("all-reduce", 4)]
+
+
+def test_out_sharding_brings_its_own_mesh():
+    x, w, dy = arrays((8,), 128, 128)
+    sharding = NamedSharding(make_mesh(EXPLICIT), P("b"))
+    y = jax.jit(functools.partial(einsum, "tk,kn->tn", out_sharding=sharding))(x, w)
+    assert y.sharding.is_equivalent_to(sharding, 2)
+    assert_close(y, exact(x, w, dy)[0])
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+def test_flattening_a_sharded_minor_axis_warns():
+    with jax.set_mesh(make_mesh(EXPLICIT)), pytest.warns(UserWarning, match="axis 2 .* gathered"):
+        einsum(
+            "tk,kch->tch", jnp.ones((2, 8)), jnp.ones((8, 3, 4), out_sharding=P(None, None, "b"))
+        )
+
+
+def test_reduced_types_are_refused_by_name():
+    with jax.set_mesh(make_mesh(EXPLICIT)), pytest.raises(ValueError, match="typed as reduced"):
+        matmul(jnp.ones((2, 8)), jax.device_put(np.ones((8, 2), F32), P(None, None, reduced={"a"})))

@@ -1,6 +1,5 @@
 #include "cublaslt.h"
 
-#include <array>
 #include <map>
 #include <mutex>
 
@@ -35,19 +34,32 @@ cublasLtEpilogue_t EpilogueOf(const Gemm& gemm) {
 
 // cuBLASLt is column-major, so it computes out.T = b @ a.T: its A is our b, and its B our a.
 ffi::Error Describe(const Gemm& gemm, Descriptors& d) {
-  const auto layout = [](auto& matrix, cudaDataType type, int64_t rows, int64_t columns) {
-    return Check("describe a matrix", cublasLtMatrixLayoutInit(&matrix, type, rows, columns, rows));
+  const auto layout = [&](auto& matrix, cudaDataType type, int64_t minor, int64_t major,
+                          bool swap) {
+    if (swap) std::swap(minor, major);
+    const auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, auto value) {
+      return Check("set an attribute",
+                   cublasLtMatrixLayoutSetAttribute(&matrix, attribute, &value, sizeof value));
+    };
+    RETURN_IF_ERROR(
+        Check("describe a matrix", cublasLtMatrixLayoutInit(&matrix, type, minor, major, minor)));
+    if (gemm.batch == 1) return ffi::Error::Success();
+    RETURN_IF_ERROR(set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, gemm.batch));
+    return set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, minor * major);
   };
-  RETURN_IF_ERROR(layout(d.b, gemm.b.type, gemm.k, gemm.n));
-  RETURN_IF_ERROR(layout(d.a, gemm.a.type, gemm.k, gemm.m));
-  RETURN_IF_ERROR(layout(d.out, gemm.out_type, gemm.n, gemm.m));
+  RETURN_IF_ERROR(layout(d.b, gemm.b.type, gemm.k, gemm.n, gemm.b.swapped));
+  RETURN_IF_ERROR(layout(d.a, gemm.a.type, gemm.k, gemm.m, gemm.a.swapped));
+  RETURN_IF_ERROR(layout(d.out, gemm.out_type, gemm.n, gemm.m, false));
   RETURN_IF_ERROR(Check("describe the matmul",
                         cublasLtMatmulDescInit(&d.matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F)));
-  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
-  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, gemm.b.scale_mode));
-  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b.scales));
-  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, gemm.a.scale_mode));
-  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a.scales));
+  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b.swapped ? CUBLAS_OP_N : CUBLAS_OP_T));
+  RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a.swapped ? CUBLAS_OP_T : CUBLAS_OP_N));
+  if (gemm.a.scales) {
+    RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, gemm.b.scale_mode));
+    RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b.scales));
+    RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, gemm.a.scale_mode));
+    RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a.scales));
+  }
   RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, gemm.sm_count));
   RETURN_IF_ERROR(d.Set(CUBLASLT_MATMUL_DESC_EPILOGUE, EpilogueOf(gemm)));
   if (gemm.bias) {
@@ -66,6 +78,11 @@ uint32_t AlignmentOf(Pointers... pointers) {
 
 uint32_t AlignmentOf(const Gemm& gemm) {
   return AlignmentOf(gemm.a.values, gemm.b.values, gemm.out, gemm.addend, gemm.bias);
+}
+
+// Of the ways to add the parts of a split K, only COMPUTE_TYPE promises float32.
+uint32_t SchemesOf(const Gemm& gemm) {
+  return gemm.bf16_sums ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
 // Creating a handle allocates, which a capturing thread may do only in relaxed mode.
@@ -92,8 +109,7 @@ ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_si
                                                                           &value, sizeof value));
   };
   RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_size}));
-  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+  RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, SchemesOf(gemm)));
   for (const auto matrix :
        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
@@ -112,14 +128,19 @@ ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_si
   return ffi::Error::Success();
 }
 
-// Entries live as long as the process: one handle for each device, and 200 bytes for each problem.
+// Entries live as long as the process: one handle for each device, and some 250 bytes for each
+// problem.
 class PlanCache {
  public:
   ffi::Error Get(const Gemm& gemm, Descriptors& d, size_t workspace_size, int device, Plan& plan) {
-    const Key key = {device,
-                     gemm.m,
+    const Key key = {gemm.m,
                      gemm.n,
                      gemm.k,
+                     SchemesOf(gemm),
+                     device,
+                     gemm.batch,
+                     gemm.a.swapped,
+                     gemm.b.swapped,
                      gemm.a.type,
                      gemm.a.scale_mode,
                      gemm.b.type,
@@ -142,8 +163,20 @@ class PlanCache {
     return ffi::Error::Success();
   }
 
+  std::vector<std::array<int64_t, 5>> List() {
+    const std::lock_guard lock(mutex_);
+    std::vector<std::array<int64_t, 5>> listed;
+    for (const auto& [key, plan] : plans_) {
+      uint32_t scheme = 0;
+      cublasLtMatmulAlgoConfigGetAttribute(&plan.algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
+                                           &scheme, sizeof scheme, nullptr);
+      listed.push_back({key[0], key[1], key[2], key[3], scheme});
+    }
+    return listed;
+  }
+
  private:
-  using Key = std::array<int64_t, 14>;
+  using Key = std::array<int64_t, 18>;
 
   ffi::Error GetHandle(int device, cublasLtHandle_t& handle) {
     if (handles_.count(device) == 0) {
@@ -162,15 +195,20 @@ class PlanCache {
   std::map<Key, Plan> plans_;
 };
 
+PlanCache& Cache() {
+  static auto& cache = *new PlanCache;  // Never destroyed: XLA's threads can outlive main.
+  return cache;
+}
+
 }  // namespace
 
-ffi::Error Run(const Gemm& gemm, Workspace workspace, int device, cudaStream_t stream) {
-  static auto& cache = *new PlanCache;  // Never destroyed: XLA's threads can outlive main.
+std::vector<std::array<int64_t, 5>> CachedPlans() { return Cache().List(); }
 
+ffi::Error Run(const Gemm& gemm, Workspace workspace, int device, cudaStream_t stream) {
   Descriptors d;
   RETURN_IF_ERROR(Describe(gemm, d));
   Plan plan;
-  RETURN_IF_ERROR(cache.Get(gemm, d, workspace.size, device, plan));
+  RETURN_IF_ERROR(Cache().Get(gemm, d, workspace.size, device, plan));
 
   const float alpha = 1, beta = gemm.addend ? 1 : 0;
   return Check("multiply",

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
-from jaxbf16._linear.prequantize import Prequantized, check_prequantized
+from jaxbf16._linear.prequantize import Prequantized, check_prequantized, is_quantized
 from jaxbf16._ops.checks import check_array, is_int
 from jaxbf16._ops.quantized import BLOCK, Quantized, check_quantized
 from jaxbf16._ops.sharding import sums
@@ -80,7 +81,7 @@ def all_gather(
         else:
             leaf = jnp.asarray(leaf)
         along = _check_axis("all_gather: axis", axis, len(leaf.shape) + (not tiled))
-        if _is_fp8(leaf) and count > 1:
+        if is_quantized(leaf) and count > 1:
             _check_whole_blocks(leaf, along, tiled)
         if not tiled:
             leaf = jax.tree.map(lambda array: jnp.expand_dims(array, along), leaf)
@@ -88,25 +89,21 @@ def all_gather(
             return _gather_prequantized(leaf, axes, along, to)
         return jax.tree.map(lambda array: _gather(array, axes, along, to), leaf)
 
-    return jax.tree.map(gather, x, is_leaf=_is_fp8)
+    return jax.tree.map(gather, x, is_leaf=is_quantized)
 
 
-def device_count(op: str, axes: MeshAxes) -> int:
+def device_count(op: str, axes: MeshAxes, argument: str = "axis_name") -> int:
     try:
         return math.prod(map(lax.axis_size, axes))
     except NameError:
         raise ValueError(
-            f"{op}: axis_name must name axes of an enclosing shard_map, pmap or vmap, got {axes}"
+            f"{op}: {argument} must name axes of an enclosing shard_map, pmap or vmap, got {axes}"
         ) from None
 
 
 def on_mesh(axes: MeshAxes) -> bool:
     """False for an axis of `vmap`, which has no wire."""
     return bool(axes) and set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def _is_fp8(node: Any) -> bool:
-    return isinstance(node, Quantized | Prequantized)
 
 
 def _check_axis(what: str, axis: Any, ndim: int) -> int:
@@ -116,7 +113,7 @@ def _check_axis(what: str, axis: Any, ndim: int) -> int:
 
 
 def _map_summable(op: str, fn: Callable[[Any], Any], tree: Tree) -> Tree:
-    if any(map(_is_fp8, jax.tree.leaves(tree, is_leaf=_is_fp8))):
+    if any(map(is_quantized, jax.tree.leaves(tree, is_leaf=is_quantized))):
         raise TypeError(f"{op}: x must hold arrays, got a quantized one; dequantize it first")
     return jax.tree.map(fn, tree)
 
@@ -144,6 +141,8 @@ def _sum(op: str, x: Tree, axis_name: Any, plain: Callable[[Any, MeshAxes], Any]
 
 def _gather(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
     ours = Gather(axes, axis, to=to)
+    if x.size == 0 and on_mesh(axes):  # XLA refuses to gather nothing.
+        return ours(vary(x, axes) if tracks_variance(axes) else x)
     return _safely(x, axes, ours, lambda x: lax.all_gather(x, axes, axis=axis, tiled=True, to=to))
 
 
@@ -168,15 +167,19 @@ def _gather_prequantized(w: Prequantized, axes: MeshAxes, axis: int, to: sums.To
     if axis == len(w.shape) - 1:
         return _gather_prequantized(w.mT, axes, axis - 1, to).mT
     as_is, wide = jax.tree.map(lambda x: _gather(x, axes, axis, to), (w._as_is, w._wide))
-    return Prequantized(_gather_gradient_only(w._source, axes, axis, to), as_is, as_is.mT, wide)
+    source = _gather_gradient_only(w._source, axes, axis, to)
+    return Prequantized(source, as_is, as_is.mT, wide, source.shape[-2:])
 
 
 def _gather_gradient_only(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
     """Zeros with the type and the gradient of a gather, so that nothing is sent for them."""
 
+    # JAX runs the rule later, when the flag may have changed.
+    traced = jaxpr_as_fun(jax.make_jaxpr(lambda x: _gather(x, axes, axis, to))(x))
+
     @jax.custom_jvp
     def zeros(x: jax.Array) -> jax.Array:
-        return jnp.zeros_like(_gather(x, axes, axis, to))
+        return jnp.zeros_like(traced(x)[0])
 
-    zeros.defjvp(lambda primals, tangents: (zeros(*primals), _gather(tangents[0], axes, axis, to)))
+    zeros.defjvp(lambda primals, tangents: (zeros(*primals), *traced(*tangents)))
     return zeros(x)

@@ -19,10 +19,12 @@ from jaxbf16._ops.sharding.types import (
     as_spec,
     check_out_sharding,
     mesh_of,
+    on_mesh_of,
     reshape,
     shard_count,
     spec_of,
 )
+from jaxbf16._runtime.warn import warn_once
 
 WeightLike = ArrayLike | Quantized | Prequantized
 
@@ -67,6 +69,7 @@ def dot_general(
     result has the dtype of `lhs` unless `preferred_element_type` is given. See `matmul`.
     """
     lhs, rhs = check_array("dot_general: lhs", lhs, FLOATS), check_weight("dot_general: rhs", rhs)
+    lhs = on_mesh_of(lhs, out_sharding)
     return contract(
         "dot_general", lhs, rhs, dimension_numbers, preferred_element_type, out_sharding, recipe
     )
@@ -161,6 +164,11 @@ def _regroup(x: jax.Array, kept: list[int], groups: list[list[int]]) -> jax.Arra
     shape = [x.shape[i] for i in kept] + [math.prod(x.shape[i] for i in group) for group in groups]
     # Flattening can keep the sharding of a group's first axis only.
     of_x = spec_of(jax.typeof(x))
+    if lost := [i for group in groups for i in group[1:] if of_x[i]]:
+        warn_once(
+            f"axis {lost[0]} of {jax.typeof(x)} is flattened with the axes before it, so its "
+            "sharding is gathered. Put the sharded axis first among them."
+        )
     spec = (*(of_x[i] for i in kept), *(of_x[group[0]] if group else () for group in groups))
     return reshape(x.transpose(kept + [i for group in groups for i in group]), shape, spec)
 

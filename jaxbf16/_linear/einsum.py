@@ -12,7 +12,7 @@ from jaxbf16._linear.dot_general import WeightLike, check_weight, contract
 from jaxbf16._linear.products import Weight
 from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
 from jaxbf16._ops.checks import FLOATS, check_array
-from jaxbf16._ops.sharding.types import as_partition_spec, check_out_sharding, mesh_of
+from jaxbf16._ops.sharding.types import as_partition_spec, check_out_sharding, mesh_of, on_mesh_of
 
 
 def einsum(
@@ -34,6 +34,7 @@ def einsum(
     (2, 3, 4, 32)
     """
     x, w = check_array("einsum: x", x, FLOATS), check_weight("einsum: w", w)
+    x = on_mesh_of(x, out_sharding)
     of_x, of_w, of_y = _parse(subscripts, x.shape, w.shape)
 
     # An axis of size 1 broadcasts against the other operand's, which is as if it were not there.

@@ -26,7 +26,8 @@ class Prequantized:
     _source: jax.Array  # Receives dw. No product reads it.
     _as_is: Quantized
     _swapped: Quantized
-    _wide: jax.Array | None = None  # For dgrad="bf16".
+    _wide: jax.Array | None  # For dgrad="bf16".
+    _matrix: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Its last two sizes.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,13 +37,14 @@ class Prequantized:
     def mT(self) -> "Prequantized":
         """The same weight with its last two axes swapped."""
         wide = None if self._wide is None else self._wide.mT
-        return Prequantized(self._source.mT, self._swapped, self._as_is, wide)
+        return Prequantized(self._source.mT, self._swapped, self._as_is, wide, self._matrix[::-1])
 
 
 def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantized:
     """Quantizes `w[..., K, N]` for many calls of `matmul`, or to send it through `all_gather`.
 
     Those calls give what they would give on `w` with the same recipe, and dw flows back to `w`.
+    The weight stays in the format of this recipe, whatever theirs is.
 
     >>> from jaxbf16 import matmul
     >>> jax.grad(lambda w: matmul(jnp.ones((3, 1)), prequantize(w)).sum())(jnp.ones((1, 2)))
@@ -52,7 +54,7 @@ def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantize
     check_recipe("prequantize", recipe)
     fixed = lax.stop_gradient(w)
     wide = fixed.astype(jnp.bfloat16) if recipe.dgrad == "bf16" else None
-    return Prequantized(w, *both_orientations(fixed, recipe), wide)
+    return Prequantized(w, *both_orientations(fixed, recipe), wide, w.shape[-2:])
 
 
 def both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantized]:
@@ -68,12 +70,17 @@ def both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantize
     return as_is, column_major.mT
 
 
+def is_quantized(node: Any) -> bool:
+    return isinstance(node, Quantized | Prequantized)
+
+
 def check_prequantized(what: str, w: Any) -> Prequantized:
-    as_is, swapped = (check_quantized(what, q, [TILE]) for q in (w._as_is, w._swapped))
-    if as_is.shape != w.shape or swapped.shape != (*w.shape[:-2], w.shape[-1], w.shape[-2]):
+    if w.shape[-2:] != w._matrix:  # Its two orientations would hold different parts.
         raise ValueError(
-            f"{what} has orientations of shapes {as_is.shape} and {swapped.shape} for a weight of "
-            f"shape {w.shape}. Only the leading axes of a Prequantized can be mapped or split: "
-            "pass the array into shard_map, and prequantize it there."
+            f"{what} was prequantized as {w._matrix} matrices, and now has shape {w.shape}. Only "
+            "the leading axes of a Prequantized can be mapped or split: pass the array into "
+            "shard_map, and prequantize it there."
         )
+    for q in (w._as_is, w._swapped):
+        check_quantized(what, q, [TILE])
     return w

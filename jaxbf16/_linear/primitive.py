@@ -16,6 +16,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxbf16._linear.products import Linear, Saved, Weight
 from jaxbf16._linear.weight_product import WeightProduct
+from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.sharding.collective import vary_together
@@ -33,12 +34,12 @@ def apply(layer: Linear, x: jax.Array, w: Weight) -> jax.Array:
 
 
 def saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
-    """A `jax.checkpoint` policy that keeps the results of FP8 matmuls, so that each runs once.
+    """A `jax.checkpoint` policy that keeps the results of our matmuls, so that each runs once.
 
     To keep those of `lax.dot_general` too, join it with `dots_saveable` through
     `jax.checkpoint_policies.save_from_both_policies`.
     """
-    return primitive in (linear_p, WeightProduct.primitive, Fp8Gemm.primitive)
+    return primitive in (linear_p, WeightProduct.primitive, Fp8Gemm.primitive, Bf16Gemm.primitive)
 
 
 def _evaluate(x: jax.Array, *w: jax.Array, layer: Linear, form: Any) -> jax.Array:
@@ -62,10 +63,10 @@ def _batch(
     (x, *w), (x_axis, *w_axes) = operands, axes
     if any(axis is not None for axis in w_axes):
         size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
-        x, *w = (
-            batching.bdim_at_front(*pair, size, mesh_axis)
-            for pair in zip(operands, axes, strict=True)
-        )
+        w = [batching.bdim_at_front(*pair, size, mesh_axis) for pair in zip(w, w_axes, strict=True)]
+        # The gradient of a broadcast is a sum, which must not be narrow.
+        wide = x.astype(jnp.float32) if x_axis is None else x
+        x = batching.bdim_at_front(wide, x_axis, size, mesh_axis).astype(x.dtype)
         position = 0
     elif x_axis is not None:
         position = w[0].ndim - 2  # The first token axis.
@@ -75,7 +76,8 @@ def _batch(
     if (spec := layer.output.spec) is not None:
         spec = (*spec[:position], spec_of(jax.typeof(x))[position], *spec[position:])
         layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=spec))
-    return linear_p.bind(x, *w, layer=layer, form=form), position
+    # With `spmd_axis_name`, what is mapped has come to vary over a further mesh axis.
+    return linear_p.bind(*vary_together(x, *w), layer=layer, form=form), position
 
 
 def _jvp(
@@ -88,7 +90,7 @@ def _jvp(
         return layer.forward(x, form.unflatten(w), for_dx=0 in moving, for_dw=1 in moving)
 
     def backward(saved: Saved, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-        return *layer.backward(saved, dy, x_type, w_type), *(None for _ in primals[2:])
+        return *layer.backward(saved, dy, x_type, w_type), *[None] * (form.num_leaves - 1)
 
     differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))
     differentiable.defvjp(forward, backward)

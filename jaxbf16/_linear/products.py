@@ -16,8 +16,8 @@ from jaxbf16._linear.weight_gradient import (
     WeightGradient,
     flatten_tokens,
 )
-from jaxbf16._linear.weight_product import WeightProduct, over_tokens
-from jaxbf16._ops.bf16_dot import bf16_dot
+from jaxbf16._linear.weight_product import WeightProduct
+from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
 from jaxbf16._ops.checks import DType
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Output
@@ -48,7 +48,7 @@ class Saved(NamedTuple):
     """Operands of the backward products. None where one is not needed."""
 
     x: ByToken | jax.Array | None
-    w: Factor | jax.Array | None  # As an array, [*batch, K, N] in bf16.
+    w: Factor | jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Linear:
         w_forward, w_backward = self._factors(w, is_partitioned(mesh))
         saved_w: Factor | jax.Array | None = w_backward if for_dx else None
         if for_dx and recipe.dgrad == "bf16":
-            saved_w = _in_bf16(w).mT if self.transposed else _in_bf16(w)
+            saved_w = _in_bf16(w)
         return self._product(rows, dtype, w_forward, self.output), Saved(saved_x, saved_w)
 
     def backward(
@@ -94,6 +94,10 @@ class Linear:
         of_dx, of_dw = (
             Output(like.dtype, spec_of(like), self.output.bf16_sums) for like in (x_type, w_type)
         )
+        leading = numbered("axis", range(x_type.ndim - 1))
+        x_axes, y_axes = (*leading, "k"), (*leading, "n")
+        w_axes = (*leading[:-token_ndim], *("nk" if self.transposed else "kn"))
+
         rows: Quantized | jax.Array = dy
         dx = dw = None
         if isinstance(saved.x, tuple):
@@ -101,12 +105,14 @@ class Linear:
             contracted = saved.x[0].ndim - w_type.ndim + 1
             op = QuantizedWeightGradient("xla", of_dw, recipe, contracted, self.transposed)
             [dw] = op(*saved.x, *by_token)
+        elif saved.x is not None and recipe.wgrad == "bf16":
+            [dw] = Bf16Gemm("xla", of_dw, x_axes, y_axes, w_axes)(saved.x, dy.astype(jnp.bfloat16))
         elif saved.x is not None:
             [dw] = WeightGradient("xla", of_dw, recipe, token_ndim, self.transposed)(saved.x, dy)
         if isinstance(saved.w, Factor):
             dx = self._product(rows, recipe.gradient_dtype, saved.w, of_dx)
         elif saved.w is not None:
-            dx = bf16_dot(dy, over_tokens(saved.w, token_ndim), of_dx)
+            [dx] = Bf16Gemm("xla", of_dx, y_axes, w_axes, x_axes)(dy.astype(jnp.bfloat16), saved.w)
         return dx, dw
 
     def _factors(self, w: Weight, may_be_gathered: bool) -> tuple[Factor, Factor]:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 
 from jaxbf16._linear.recipe import Recipe
 from jaxbf16._linear.weight_product import token_labels
-from jaxbf16._ops.bf16_dot import bf16_dot
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantize import Quantize
@@ -87,8 +86,6 @@ class WeightGradient(_OverTokens):
     def xla(self, x: jax.Array, dy: jax.Array) -> list[jax.Array]:
         recipe = self.recipe
         x, dy = (flatten_tokens(array, self.token_ndim) for array in (x, dy))
-        if recipe.wgrad == "bf16":
-            return [bf16_dot(*self._in_order(x.mT, dy.mT), Output(self.output.dtype))]
 
         def by_token(array: jax.Array, dtype: Any, block: Block) -> list[jax.Array]:
             op = Quantize(recipe.quantize_backend, dtype, recipe.power_of_two, column_major=block)

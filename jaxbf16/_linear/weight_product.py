@@ -45,7 +45,7 @@ class WeightProduct(Product):
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         rows = self.quantizer(operands[0]) if self.quantizer else operands[:2]
         w = [operands[-2].view(self.w_dtype), operands[-1]]
-        w = [over_tokens(a.mT if self.swapped else a, self.token_ndim) for a in w]
+        w = [_over_tokens(a.mT if self.swapped else a, self.token_ndim) for a in w]
         return Fp8Gemm(self.backend, Output(self.output.dtype), (ROW, TILE))(*rows, *w)
 
     native = xla  # `Fp8Gemm` follows the back end that was chosen.
@@ -55,6 +55,6 @@ def token_labels(token_ndim: int) -> list[str]:
     return [f"token{i}" for i in range(token_ndim)]
 
 
-def over_tokens(w: jax.Array, token_ndim: int) -> jax.Array:
+def _over_tokens(w: jax.Array, token_ndim: int) -> jax.Array:
     """Gives a weight axes of size 1, to broadcast over all token axes but the last."""
     return jnp.expand_dims(w, range(w.ndim - 2, w.ndim - 3 + token_ndim))

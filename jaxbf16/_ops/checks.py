@@ -9,7 +9,10 @@ import numpy as np
 
 DType = np.dtype[Any]
 
-FLOATS: tuple[DType, ...] = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+BF16: DType = jnp.dtype(jnp.bfloat16)
+F16: DType = jnp.dtype(jnp.float16)
+F32: DType = jnp.dtype(jnp.float32)
+FLOATS = (BF16, F16, F32)
 E4M3: DType = jnp.dtype(jnp.float8_e4m3fn)
 E5M2: DType = jnp.dtype(jnp.float8_e5m2)
 FP8S = (E4M3, E5M2)
@@ -37,6 +40,18 @@ def check_array(
     if array.ndim < min_ndim:
         raise ValueError(f"{what} must have rank {min_ndim} or more, got shape {array.shape}")
     return array
+
+
+def product_shape(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of `a @ b.mT`."""
+    shapes = f"got a of shape {a} and b of shape {b}"
+    if a[-1] != b[-1]:
+        raise ValueError(f"{op}: a[..., M, K] and b[..., N, K] must have the same K, {shapes}")
+    try:
+        batch = jnp.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"{op}: the batch axes must broadcast, {shapes}") from None
+    return (*batch, a[-2], b[-2])
 
 
 def check_bool(what: str, value: Any) -> bool:

@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._ops import cublaslt
-from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, check_positive_int
+from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, check_positive_int, product_shape
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.epilogue import Epilogue
 from jaxbf16._ops.op import Output, Product, Result
@@ -51,7 +51,7 @@ def fp8_gemm(
     """
     a = check_quantized("fp8_gemm: a", a, [ROW, TILE])
     b = check_quantized("fp8_gemm: b", b, [ROW, TILE])
-    shape = _result_shape(a, b)
+    shape = product_shape("fp8_gemm", a.shape, b.shape)
     dtype = check_dtype("fp8_gemm: out_dtype", out_dtype, FLOATS)
     if activation not in (None, "gelu"):
         raise ValueError(f"fp8_gemm: activation must be None or 'gelu', got {activation!r}")
@@ -77,17 +77,6 @@ def fp8_gemm(
         sm_count=sm_count,
     )
     return op(*operands)[0]
-
-
-def _result_shape(a: Quantized, b: Quantized) -> tuple[int, ...]:
-    shapes = f"got a of shape {a.shape} and b of shape {b.shape}"
-    if a.shape[-1] != b.shape[-1]:
-        raise ValueError(f"fp8_gemm: a[..., M, K] and b[..., N, K] must have the same K, {shapes}")
-    try:
-        batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"fp8_gemm: the batch axes must broadcast, {shapes}") from None
-    return (*batch, a.shape[-2], b.shape[-2])
 
 
 def _check_addend(name: str, addend: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

@@ -73,6 +73,11 @@ class Op(abc.ABC):
     def on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         return self.local(*operands)
 
+    def batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+        """The op over one more axis, which leads in its results."""
+        pairs = zip(operands, axes, strict=True)
+        return self(*(x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs))
+
     def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
         raise TypeError(
             f"{self.name} is not differentiable. Use jaxbf16.matmul, which has first-order "
@@ -128,11 +133,7 @@ def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, op: Op
 ) -> tuple[list[jax.Array], list[int]]:
-    leading = [
-        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    ]
-    results = op(*leading)
+    results = op.batch(operands, axes)
     return results, [0] * len(results)
 
 

@@ -16,6 +16,7 @@ from jaxbf16._ops.checks import check_array, check_positive_int, is_int
 from jaxbf16._ops.op import Op, Result
 from jaxbf16._ops.quantized import Quantized, check_quantized, whole_block_counts
 from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._ops.sharding.sums import is_narrow
 from jaxbf16._ops.sharding.types import spec_of, with_spec
 from jaxbf16._runtime.backends import Backend, check_backend
 
@@ -137,7 +138,8 @@ def _transpose(cotangents: Sequence[Any], x: Any, rank: jax.Array, *, op: Split)
     whole = lax.collapse(parts, -2)
     broadcast = [i for i in range(rank.ndim) if x.aval.shape[i] != whole.shape[i]]
     if broadcast:
-        whole = whole.sum(broadcast, keepdims=True)
+        wide = whole.astype(jnp.float32) if is_narrow(whole.dtype) else whole
+        whole = wide.sum(broadcast, keepdims=True).astype(whole.dtype)
     return [with_spec(whole, spec_of(x.aval)), None]
 
 

@@ -1,9 +1,12 @@
 """What a device can do."""
 
 import dataclasses
+import functools
+import re
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxbf16._runtime import extension
 
@@ -11,6 +14,7 @@ Device = Any  # jax.Device is not usable as a type.
 
 HOPPER = (9, 0)
 FIRST_WITH_BF16 = (8, 0)
+AMD_WITHOUT_BF16 = re.compile(r"gfx([6-8]..|90[0-69c]|10..)")  # GCN, Vega, and RDNA 1 and 2.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,16 +55,44 @@ def why_no_kernels(device: Device) -> str:
     return ""
 
 
+def why_no_bf16(device: Device) -> str:
+    """Nothing if `device` has bf16."""
+    if device.platform in ("cpu", "tpu"):
+        return ""
+    if capability := compute_capability(device):
+        needs = f"bf16 needs compute capability 8.0 or later, and {device.device_kind} has"
+        return "" if capability >= FIRST_WITH_BF16 else f"{needs} {device.compute_capability}"
+    if architecture := re.match(r"gfx\w+", str(getattr(device, "compute_capability", ""))):
+        needs = f"bf16 needs an AMD CDNA or RDNA 3 GPU, or later, and {device.device_kind} is"
+        return f"{needs} {architecture[0]}" if AMD_WITHOUT_BF16.fullmatch(architecture[0]) else ""
+    return _why_bf16_does_not_compile(device)
+
+
+@functools.cache
+def _why_bf16_does_not_compile(device: Device) -> str:
+    x = jax.ShapeDtypeStruct(
+        (8, 8), jnp.bfloat16, sharding=jax.sharding.SingleDeviceSharding(device)
+    )
+    try:
+        jax.jit(lambda x: x @ x + x).lower(x).compile()
+    except (RuntimeError, TypeError, ValueError) as error:
+        return f"a bf16 matmul does not compile for {device.device_kind} ({error})"
+    return ""
+
+
+def default_device() -> Device:
+    default = jax.default_device.value
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
 def capabilities(device: Device | None = None) -> Capabilities:
-    """Reports what `device` supports. The default is the device that JAX computes on."""
-    if device is None:
-        default = jax.default_device.value
-        device = (
-            default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-        )
+    """Reports what `device` supports. The default is the device that JAX computes on.
+
+    CPUs, TPUs, and NVIDIA's and AMD's GPUs are known. Any other device is asked to compile a tiny
+    bf16 program.
+    """
+    device = default_device() if device is None else device
     if not hasattr(device, "device_kind"):
         raise TypeError(f"capabilities: device must be one of jax.devices(), got {device!r}")
-    bf16 = (compute_capability(device) or FIRST_WITH_BF16) >= FIRST_WITH_BF16
-    no_bf16 = "" if bf16 else "bf16 needs compute capability 8.0 or later"
-    no_kernels = why_no_kernels(device)
-    return Capabilities(bf16, not no_kernels, "; ".join(filter(None, [no_bf16, no_kernels])))
+    no_bf16, no_kernels = why_no_bf16(device), why_no_kernels(device)
+    return Capabilities(not no_bf16, not no_kernels, "; ".join(filter(None, [no_bf16, no_kernels])))

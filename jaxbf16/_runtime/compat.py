@@ -1,11 +1,12 @@
-"""Every use of JAX's private modules. tests/test_compat.py pins each.
+"""Every use of JAX's private modules, and what differs between its versions. Tests pin each.
 
 `jax.experimental.custom_partitioning` names its callback by an address, which defeats the
-compilation cache, and it needs concrete devices on one mesh. This emits the same call without
-either limit.
+compilation cache, and it needs concrete devices on one mesh. `partitioned_call` emits the
+same call without either limit.
 """
 
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,3 +90,26 @@ def partitioned_call(
         backend_config=key,
         extra_attributes=attributes,
     ).results
+
+
+def scan_carry_range(eqn: Any) -> tuple[int, int]:
+    """Where the carry starts and stops among the operands of a `scan`."""
+    if "ft_in" in eqn.params:  # JAX 0.11
+        fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())
+    else:
+        fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
+    return fixed, fixed + carried
+
+
+def rebind_checkpoint(eqn: Any, fn: Callable[..., Any], policy: Any, *arrays: Any) -> list[Any]:
+    """A `checkpoint` of `fn` with the options of `eqn`, not all of which `jax.checkpoint` takes."""
+    traced = jax.make_jaxpr(fn)(*arrays)
+    consts, jaxpr = list(traced.consts), traced.jaxpr
+    if consts:  # The primitive takes them as operands.
+        evaluate = functools.partial(jax.core.eval_jaxpr, jaxpr)
+        jaxpr = jax.make_jaxpr(evaluate)(consts, *arrays).jaxpr
+    barriers = eqn.params["prevent_cse"]
+    if isinstance(barriers, tuple):
+        barriers = (False,) * len(consts) + barriers
+    params = eqn.params | {"jaxpr": jaxpr, "policy": policy, "prevent_cse": barriers}
+    return eqn.primitive.bind(*consts, *arrays, **params)

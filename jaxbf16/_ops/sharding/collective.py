@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxbf16._ops.sharding import lowering, sums
 from jaxbf16._ops.sharding.plan import Signature
-from jaxbf16._ops.sharding.types import MeshAxes, mesh_of, varying_axes
+from jaxbf16._ops.sharding.types import MeshAxes, as_partition_spec, mesh_of, spec_of, varying_axes
 from jaxbf16._runtime.config import bf16_sums_allowed
 
 collective_p = Primitive("jaxbf16_collective")
@@ -124,8 +124,16 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     return [vary(x, axes) for x in arrays]
 
 
+def _unsharded(x: ShapedArray) -> ShapedArray:
+    """`apply` sees one device's array, whatever other mesh axes the whole is sharded over."""
+    return x.update(sharding=x.sharding.update(spec=jax.P()))
+
+
 def _abstract_eval(x: ShapedArray, *, op: Collective) -> Any:
-    return jax.make_jaxpr(op.apply)(x).out_avals[0]
+    y: Any
+    [y] = jax.make_jaxpr(op.apply)(_unsharded(x)).out_avals
+    kept = (on if x.shape[i] == y.shape[i] else () for i, on in enumerate(spec_of(x)))
+    return y.update(sharding=y.sharding.update(spec=as_partition_spec(tuple(kept))))
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int], *, op: Collective) -> tuple[Any, int]:
@@ -135,7 +143,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int], *, op: Collective) -> t
 def _lower(ctx: Any, x: Any, *, op: Collective) -> Any:
     [aval] = ctx.avals_in
     if not (op.communicates and aval.size and lowering.spans_devices(ctx)):
-        return mlir.lower_fun(lambda x: [op.apply(x)])(ctx, x)
+        inner = ctx.replace(avals_in=[_unsharded(aval)]) if op.communicates else ctx
+        return mlir.lower_fun(lambda x: [op.apply(x)])(inner, x)
     # On a partly manual mesh, XLA would first gather x over the other axes.
     whole = None if isinstance(op, Sum) else op.axis
     labels = [None if axis == whole else f"axis{axis}" for axis in range(aval.ndim)]

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxbf16._ops.sharding.types import MeshAxes, Spec, spec_of, varying_axes
+from jaxbf16._ops.sharding.types import MeshAxes, Spec, varying_axes
 
 To = Literal["varying", "invarying"]
 
@@ -37,7 +37,7 @@ def _send(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
 
 def gather(x: jax.Array, axes: MeshAxes, axis: int, to: To) -> jax.Array:
     to = to if varying_axes(x) else "varying"  # Where types track no variance, JAX has that only.
-    if x.size == 0:  # XLA refuses to gather nothing.
+    if x.size == 0:
         whole = jnp.repeat(x, math.prod(map(lax.axis_size, axes)), axis)
         return (
             whole if to == "varying" else lax.psum(whole.astype(jnp.float32), axes).astype(x.dtype)
@@ -60,8 +60,7 @@ def safe_scatter(x: jax.Array, scattered: Spec) -> jax.Array:
 def safe_sum(x: jax.Array, axes: MeshAxes, divisor: int = 1) -> jax.Array:
     """The sum over `axes`, divided by `divisor` and then rounded, on every device."""
     count = math.prod(map(lax.axis_size, axes))
-    # Under a partly manual mesh, flattening would move an array that is sharded over the rest.
-    whole = [i for i, on in enumerate(spec_of(jax.typeof(x))) if not on and x.shape[i] % count == 0]
+    whole = [i for i, size in enumerate(x.shape) if size % count == 0]
     if not whole:
         padded = jnp.pad(x.reshape(-1), (0, -x.size % count))
         return safe_sum(padded, axes, divisor)[: x.size].reshape(x.shape)

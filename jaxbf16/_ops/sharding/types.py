@@ -30,7 +30,10 @@ def as_partition_spec(spec: Spec) -> PartitionSpec:
 
 def spec_of(aval: Any) -> Spec:
     """Holds explicit mesh axes only: automatic ones are no part of a type."""
-    return as_spec(aval.sharding.spec, aval.ndim)
+    spec, manual = aval.sharding.spec, aval.manual_axis_type
+    if spec.reduced or spec.unreduced or manual.reduced or manual.unreduced:
+        raise ValueError(f"jaxbf16 takes no arrays typed as reduced or unreduced, got {aval}")
+    return as_spec(spec, aval.ndim)
 
 
 def mesh_of(*avals: Any) -> AbstractMesh:
@@ -60,6 +63,17 @@ def reshape(x: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
     if x.shape == tuple(shape) or not mesh.explicit_axes:
         return with_spec(x.reshape(shape), spec)
     return lax.reshape(x, shape, out_sharding=NamedSharding(mesh, as_partition_spec(spec)))
+
+
+def on_mesh_of(x: jax.Array, sharding: Any) -> jax.Array:
+    """An array that is on no mesh joins that of a `NamedSharding`, as it would in `jax.lax`."""
+    if (
+        isinstance(sharding, NamedSharding)
+        and sharding.mesh.explicit_axes
+        and mesh_of(jax.typeof(x)).empty
+    ):
+        return jax.device_put(x, sharding.update(spec=PartitionSpec()))
+    return x
 
 
 def check_out_sharding(op: str, sharding: Any, shape: Sequence[int], mesh: AbstractMesh) -> Spec:

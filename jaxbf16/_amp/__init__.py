@@ -1,0 +1,1 @@
+"""Mixed precision for whole models."""

@@ -1,0 +1,202 @@
+"""Evaluates a traced program under the policy, inside its loops, branches and custom rules too."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxbf16._amp import policy
+from jaxbf16._amp.custom_derivatives import in_custom_jvp, in_custom_vjp
+from jaxbf16._amp.values import Origin, Value, as_declared, run_as_declared, through
+from jaxbf16._ops.bf16_gemm import Bf16Gemm
+from jaxbf16._ops.checks import DType
+from jaxbf16._runtime import compat
+
+Jaxpr = Eqn = Any  # JAX's classes for these differ between the supported versions.
+Values = list[Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    """With `recomputes`, the backward pass repeats each stretch of cheap operations.
+
+    It then keeps only what entered the stretch, which is mostly 16 bits wide, and none of the
+    float32 values inside it.
+    """
+
+    dtype: DType
+    recomputes: bool = True
+
+    def run(self, traced: Jaxpr, values: Sequence[Value]) -> Values:
+        jaxpr = getattr(traced, "jaxpr", traced)
+        constants = zip(
+            jaxpr.constvars, map(Value.given, getattr(traced, "consts", ())), strict=True
+        )
+        scope = dict(constants) | dict(zip(jaxpr.invars, values, strict=True))
+        last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
+        last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+
+        done = 0
+        for cheap, group in itertools.groupby(jaxpr.eqns, _is_cheap):
+            eqns = list(group)
+            done += len(eqns)
+            if (
+                cheap
+                and self.recomputes
+                and any(e.primitive.name not in policy.MOVING for e in eqns)
+            ):
+                kept = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) >= done]
+                scope.update(zip(kept, self._recomputed(eqns, scope, kept), strict=True))
+            else:
+                self._evaluate(eqns, scope)
+            scope = {v: value for v, value in scope.items() if last_use.get(v, -1) >= done}
+        return [_read(scope, atom) for atom in jaxpr.outvars]
+
+    def _evaluate(self, eqns: Sequence[Eqn], scope: dict[Any, Value]) -> None:
+        for eqn in eqns:
+            values = [_read(scope, atom) for atom in eqn.invars]
+            source = eqn.source_info
+            names = source_info_util.current_name_stack() + source.name_stack
+            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
+                if rule := getattr(self, f"_in_{eqn.primitive.name}", None):
+                    results = rule(eqn, values)
+                else:
+                    results = policy.apply(eqn, values, self.dtype)
+            scope.update(zip(eqn.outvars, results, strict=True))
+
+    def _recomputed(self, eqns: Sequence[Eqn], scope: dict[Any, Value], kept: list[Any]) -> Values:
+        used = dict.fromkeys(v for eqn in eqns for v in _variables(eqn.invars) if v in scope)
+
+        def body(values: Values) -> Values:
+            inner = dict(zip(used, values, strict=True))
+            dataclasses.replace(self, recomputes=False)._evaluate(eqns, inner)
+            return [inner[v] for v in kept]
+
+        checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
+        return through(checkpoint, body, [scope[v] for v in used])
+
+    # The rule for a higher-order primitive is the method `_in_` and its name.
+
+    def _in_jit(self, eqn: Eqn, values: Values) -> Values:
+        def constrained(value: Value, sharding: Any) -> Value:
+            if not isinstance(sharding, jax.sharding.Sharding):
+                return value
+            explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
+            place = jax.reshard if explicit else lax.with_sharding_constraint
+            return value.holding(place(value.array, sharding))
+
+        values = list(map(constrained, values, eqn.params["in_shardings"]))
+        results = self.run(eqn.params["jaxpr"], values)
+        return list(map(constrained, results, eqn.params["out_shardings"]))
+
+    def _in_closed_call(self, eqn: Eqn, values: Values) -> Values:
+        return self.run(eqn.params["call_jaxpr"], values)
+
+    def _in_remat2(self, eqn: Eqn, values: Values) -> Values:
+        params = eqn.params
+
+        def saves(primitive: Any, *avals: Any, **own: Any) -> Any:
+            if primitive is not Bf16Gemm.primitive:
+                return params["policy"](primitive, *avals, **own)
+            # To the program's policy, this is still its dot_general.
+            numbers = own["op"].dimension_numbers
+            return params["policy"](lax.dot_general_p, *avals, dimension_numbers=numbers)
+
+        def checkpoint(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+            return functools.partial(compat.rebind_checkpoint, eqn, fn, params["policy"] and saves)
+
+        # The program's own policy decides what is kept in there.
+        inside = dataclasses.replace(self, recomputes=False)
+        return through(checkpoint, functools.partial(inside.run, params["jaxpr"]), values)
+
+    def _in_shard_map(self, eqn: Eqn, values: Values) -> Values:
+        params = eqn.params
+
+        def mapped(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+            return jax.shard_map(
+                fn,
+                mesh=params["mesh"],
+                in_specs=params["in_specs"],
+                out_specs=list(params["out_specs"]),
+                axis_names=params["newly_manual_axes"],
+                check_vma=params["check_vma"],
+            )
+
+        if not params["check_vma"]:  # There, shard_map adds gradients up in their own dtype.
+            values = list(map(Value.holding, values, as_declared(values, eqn.invars)))
+        return through(mapped, functools.partial(self.run, params["jaxpr"]), values)
+
+    def _in_scan(self, eqn: Eqn, values: Values) -> Values:
+        traced, (start, stop) = eqn.params["jaxpr"], compat.scan_carry_range(eqn)
+        fixed, xs = values[:start], values[stop:]
+        carried = eqn.invars[start:stop]
+
+        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
+            inputs = [v.holding(v.array) for v in fixed] + list(map(Value, carry))
+            results = self.run(traced, inputs + list(map(Value.holding, xs, slices)))
+            ys = [result.array for result in results[len(carry) :]]
+            return as_declared(results[: len(carry)], carried), ys
+
+        # The gradients of fixed operands are added up over the steps.
+        fixed = list(map(Value.holding, fixed, as_declared(fixed, eqn.invars[:start])))
+        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+        initial = as_declared(values[start:stop], carried)
+        carry, ys = lax.scan(step, initial, [x.array for x in xs], **options)
+        return list(map(Value, carry + ys))
+
+    def _in_while(self, eqn: Eqn, values: Values) -> Values:
+        params = eqn.params
+        middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def run(traced: Jaxpr, fixed: Values, carry: list[Any]) -> list[Any]:
+            like = fixed + [Value(None)] * len(carry)
+            return run_as_declared(self.run, traced, like, *(v.array for v in fixed), *carry)
+
+        carry = lax.while_loop(
+            lambda carry: run(params["cond_jaxpr"], values[:middle], carry)[0],
+            lambda carry: run(params["body_jaxpr"], values[middle:start], carry),
+            as_declared(values[start:], eqn.invars[start:]),
+        )
+        return list(map(Value, carry))
+
+    def _in_cond(self, eqn: Eqn, values: Values) -> Values:
+        arrays = [value.array for value in values]
+        branches = tuple(
+            jax.make_jaxpr(functools.partial(run_as_declared, self.run, branch, values[1:]))(
+                *arrays[1:]
+            )
+            for branch in eqn.params["branches"]
+        )
+        return list(map(Value, policy.bind(eqn, arrays, branches=branches)))
+
+    def _in_custom_jvp_call(self, eqn: Eqn, values: Values) -> Values:
+        return in_custom_jvp(self.run, eqn, values)
+
+    def _in_custom_vjp_call(self, eqn: Eqn, values: Values) -> Values:
+        return in_custom_vjp(self.run, eqn, values)
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _read(scope: dict[Any, Value], atom: Any) -> Value:
+    if not isinstance(atom, Literal):
+        return scope[atom]
+    is_number = (
+        np.ndim(atom.val) == 0 and np.isrealobj(atom.val) and atom.aval.dtype != jax.dtypes.float0
+    )
+    return Value(atom.val, Origin.SCALAR, float(atom.val)) if is_number else Value(atom.val)
+
+
+def _is_cheap(eqn: Eqn) -> bool:
+    if eqn.primitive.name not in ("jit", "custom_jvp_call"):
+        return eqn.primitive.name in policy.CHEAP
+    return all(_is_cheap(inner) for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)

@@ -1,0 +1,116 @@
+"""The dtype in which `autocast` runs each first-order primitive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from jaxbf16._amp.products import PRODUCTS, product
+from jaxbf16._amp.values import NARROW, Origin, Value, as_declared
+from jaxbf16._distributed.collectives import psum
+from jaxbf16._ops.checks import F32, DType
+from jaxbf16._ops.sharding.collective import vary
+
+# These run in float32, and their results stay so.
+WIDENING = {
+    *("reduce_sum", "reduce_prod", "reduce_window_sum", "cumsum", "cumprod", "cumlogsumexp"),
+    *("exp", "exp2", "expm1", "log", "log1p"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt"),
+    "reduce_max",  # So that a softmax subtracts it in float32.
+}
+# These are 16 bits wide if their operands are.
+FOLLOWING = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("tanh", "logistic", "erf", "erfc", "select_n"),
+    *("concatenate", "stack", "pad", "dynamic_update_slice"),
+}
+# These only move their first operand's elements.
+MOVING = {
+    *("reshape", "squeeze", "transpose", "rev", "slice", "dynamic_slice", "split", "unstack"),
+    *("broadcast_in_dim", "tile", "copy", "stop_gradient", "sharding_constraint", "reshard"),
+}
+# These cost little beside the memory that they move, so a backward pass can repeat them.
+CHEAP = {
+    *WIDENING,
+    *FOLLOWING,
+    *MOVING,
+    *("convert_element_type", "iota", "sin", "cos", "is_finite", "and", "or", "not"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+}
+
+
+def bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changed))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def apply(eqn: JaxprEqn, values: Sequence[Value], dtype: DType) -> list[Value]:
+    name = eqn.primitive.name
+    if name in PRODUCTS and (result := product(eqn, values, dtype)) is not None:
+        return [Value(result, Origin.PRODUCT)]
+    if name == "convert_element_type":
+        return [_convert(eqn, values[0])]
+    if name in MOVING or name in ("name", "reduce_window_max"):
+        return _move(eqn, values)
+    if name == "pvary" and len(values) == 1:
+        return [values[0].holding(vary(values[0].array, eqn.params["axes"]))]
+    if name in ("psum", "psum_invariant") and not eqn.params.get("axis_index_groups"):
+        return [Value(psum(value.array, eqn.params["axes"])) for value in values]
+
+    if name in WIDENING | FOLLOWING | {"reduce_scatter"} and _computes_in_floats(eqn):
+        results = _arithmetic(eqn, values)
+    else:
+        results = bind(eqn, as_declared(values, eqn.invars))
+    of_scalars = name in CHEAP and values and all(v.origin is Origin.SCALAR for v in values)
+    return [Value(y, Origin.SCALAR if of_scalars else Origin.OTHER) for y in results]
+
+
+def _computes_in_floats(eqn: JaxprEqn) -> bool:
+    return eqn.outvars[0].aval.dtype in (*NARROW, F32) and eqn.params.get("out_dtype") is None  # type: ignore[attr-defined]
+
+
+def _convert(eqn: JaxprEqn, value: Value) -> Value:
+    """The program's own casts hold, but for one that changes only a weak type."""
+    declared: Any = eqn.invars[0].aval
+    dtype = value.dtype if eqn.params["new_dtype"] == declared.dtype else eqn.params["new_dtype"]
+    return value.holding(bind(eqn, [value.array], new_dtype=dtype)[0])
+
+
+def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:
+    moved, *indices = values
+    before, after = (variables[0].aval for variables in (eqn.invars, eqn.outvars))
+    # The gradient of a repetition is a sum.
+    repeats = moved.dtype in NARROW and after.size > before.size  # type: ignore[attr-defined]
+    results = bind(eqn, [moved.to(F32 if repeats else moved.dtype), *(i.array for i in indices)])
+    return [moved.holding(Value(y).to(moved.dtype)) for y in results]
+
+
+def _arithmetic(eqn: JaxprEqn, values: Sequence[Value]) -> list[Any]:
+    floats = [value for value in values if value.is_float]
+    narrow = _narrow_result(eqn, floats)
+    shapes = {jax.typeof(value.array).shape for value in floats}
+    # Otherwise round the result only: constants keep their precision, and the gradient of a
+    # broadcast is summed in float32.
+    direct = len(shapes) == 1 and all(value.dtype == narrow for value in floats)
+    results = bind(eqn, [value.array if direct else value.to(F32) for value in values])
+    return [Value(y).to(narrow or F32) for y in results]
+
+
+def _narrow_result(eqn: JaxprEqn, floats: Sequence[Value]) -> DType | None:
+    """The widest operand decides, as in PyTorch, except for scalars and a product's bias."""
+    name = eqn.primitive.name
+    squares = name == "mul" and eqn.invars[0] is eqn.invars[1]
+    narrow = {value.dtype for value in floats if value.dtype in NARROW}
+    if name not in FOLLOWING or squares or len(narrow) != 1:
+        return None
+    [dtype] = narrow
+    if name == "add" and {value.origin for value in floats} == {Origin.PRODUCT, Origin.PARAMETER}:
+        return dtype
+
+    def yields(value: Value) -> bool:
+        # A constant that a mask selects or adds must stay finite.
+        unknown_factor = name in ("mul", "div") and value.constant is None
+        return value.origin is Origin.SCALAR and (unknown_factor or value.fits(dtype))
+
+    return dtype if all(value.dtype == dtype or yields(value) for value in floats) else None

@@ -1,0 +1,124 @@
+"""The norm of a whole pytree, in float32 and across devices, and clipping by it."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxbf16._distributed.collectives import device_count
+from jaxbf16._ops.checks import F32
+from jaxbf16._ops.sharding.types import MeshAxes, as_axes, mesh_of, varying_axes
+
+# Squares are also summed after scaling by this, in the same pass. That sum cannot overflow, and
+# where the plain one does, it loses only terms that are too small to count.
+SHRINK = np.float32(2.0**-90)
+
+
+def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
+    """The 2-norm of all float leaves together, in float32. Squares do not overflow.
+
+    Args:
+        tree: Any mix of bf16, f16 and f32 leaves. Integers and PRNG keys are left out.
+        sharded_over: Inside `shard_map`, a leaf is summed over the mesh axes that its type varies
+            on. This overrides the types: a prefix of `tree` that holds axis names, tuples of them,
+            or None for what is replicated. It is needed under `pmap`, with `check_vma=False`, and
+            for gathered leaves.
+
+    >>> global_norm([jnp.ones(9, jnp.bfloat16), jnp.full(1, 4.0)])
+    Array(5., dtype=float32)
+    """
+    norm, unit = _norm_and_unit("global_norm", tree, sharded_over)
+    return norm / unit
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, sharded_over: Any = None
+) -> optax.GradientTransformation:
+    """Scales gradients down to a `global_norm` of `max_norm`, each in its own dtype.
+
+    A tree under the limit is unchanged, bit for bit. Finite gradients are clipped however large
+    they are. One inf or NaN makes every float leaf NaN, which `optax.apply_if_finite` then sees.
+    """
+    if not isinstance(max_norm, int | float | np.number | np.ndarray | jax.Array) or np.ndim(
+        max_norm
+    ):
+        raise TypeError(f"clip_by_global_norm: max_norm must be a number, got {max_norm!r}")
+    if not isinstance(max_norm, jax.core.Tracer) and not float(max_norm) >= 0:
+        raise ValueError(f"clip_by_global_norm: max_norm must be 0 or more, got {max_norm}")
+
+    def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
+        norm, unit = _norm_and_unit("clip_by_global_norm", updates, sharded_over)
+        limit = jnp.asarray(max_norm, F32)
+        finite = jnp.isfinite(norm)
+        within = finite & (norm <= limit * unit)
+        factor = jnp.where(finite, limit / norm, jnp.nan)
+
+        def clip(leaf: Any) -> Any:
+            if not _is_inexact(leaf):
+                return leaf
+            # The two factors stay apart, for their product can be too small for float32.
+            wide = _widened(leaf)
+            shrunk = jnp.where(unit == 1, wide, wide * SHRINK.astype(wide.dtype))
+            return jnp.where(
+                within, leaf, (shrunk * factor.astype(wide.dtype)).astype(jnp.result_type(leaf))
+            )
+
+        return jax.tree.map(clip, updates), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
+
+
+def _widened(leaf: Any) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(F32) if leaf.itemsize < 4 else leaf
+
+
+def _norm_and_unit(op: str, tree: Any, sharded_over: Any) -> tuple[jax.Array, jax.Array]:
+    """The norm of `tree * unit`, and the unit: 1, unless the squares would overflow."""
+    groups: dict[tuple[MeshAxes, MeshAxes], list[jax.Array]] = collections.defaultdict(list)
+    for leaf, given in zip(
+        jax.tree.leaves(tree), _axes_by_leaf(op, tree, sharded_over), strict=True
+    ):
+        if _is_inexact(leaf):
+            size = jnp.abs(_widened(leaf))
+            varying = varying_axes(size)
+            typed = tuple(a for a in mesh_of(jax.typeof(size)).axis_names if a in varying)
+            summed = typed if given is None else given
+            squares = jnp.stack(
+                [jnp.sum(size**2), jnp.sum((size * SHRINK.astype(size.dtype)) ** 2)]
+            )
+            groups[summed, tuple(a for a in typed if a not in summed)].append(squares.astype(F32))
+
+    total = jnp.zeros(2, F32)
+    for (summed, equal_over), squares in groups.items():
+        # The mean of equal copies only mends the type, so that replicated leaves stay so.
+        total += lax.pmean(lax.psum(jnp.stack(squares).sum(axis=0), summed), equal_over)
+    overflowed = ~jnp.isfinite(total[0])
+    return jnp.sqrt(jnp.where(overflowed, total[1], total[0])), jnp.where(overflowed, SHRINK, 1)
+
+
+def _axes_by_leaf(op: str, tree: Any, sharded_over: Any) -> list[MeshAxes | None]:
+    if sharded_over is None:
+        return [None] * len(jax.tree.leaves(tree))
+
+    def is_entry(node: Any) -> bool:
+        return node is None or (type(node) is tuple and all(isinstance(name, str) for name in node))
+
+    entries, structure = jax.tree.flatten(sharded_over, is_leaf=is_entry)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(f"{op}: sharded_over must be a prefix of the tree: {error}") from None
+    for entry in entries:
+        device_count(op, as_axes(entry), "sharded_over")
+    pairs = zip(entries, subtrees, strict=True)
+    return [as_axes(entry) for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
