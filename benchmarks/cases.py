@@ -71,7 +71,7 @@ def jitted(name: str, fn: Callable[..., Any], sets: Sequence[Any], work: float) 
     program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
     compiled = program.lower(sets).compile()
     use: Any = compiled.memory_analysis()
-    memory = use.temp_size_in_bytes + use.output_size_in_bytes
+    memory = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
     return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)
 
 

@@ -20,7 +20,7 @@ class Contender:
         launch: Starts `runs` runs without waiting for them.
         work: The FLOPs or bytes of one run.
         wait: Waits for the end of a launch, given what it returned.
-        memory: The bytes that a launch needs beside its arguments, where the compiler tells.
+        memory: The bytes of a launch's arguments, results and temporaries, if it is compiled.
     """
 
     name: str

@@ -39,6 +39,11 @@ def test_clips_a_mixed_tree(rng):
     assert_clipped(jax.jit(clip)(tree, 2.0), tree, 2)
 
 
+def test_leaves_of_every_size(rng):
+    tree = [rng.standard_normal(s).astype(BF16) for s in [(), (0, 3), (20000,), (40, 512), (9000, 3)]]
+    assert float(global_norm(tree)) == pytest.approx(exact_norm(tree), 1e-5)
+
+
 def test_under_the_limit_nothing_changes(rng):
     tree = [mixed_tree(rng), np.array([-0.0, 1e-40], F32), np.zeros(3, BF16)]
     jax.tree.map(assert_same_bits, jax.jit(lambda tree: clip(tree, 100))(tree), tree)

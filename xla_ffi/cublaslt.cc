@@ -100,7 +100,14 @@ struct Plan {
   cublasLtMatmulAlgo_t algorithm;
 };
 
-// Takes the heuristic's first choice. Timing candidates would make the bits vary between runs.
+uint32_t ConfigOf(const cublasLtMatmulAlgo_t& algorithm,
+                  cublasLtMatmulAlgoConfigAttributes_t name) {
+  uint32_t value = 0;
+  cublasLtMatmulAlgoConfigGetAttribute(&algorithm, name, &value, sizeof value, nullptr);
+  return value;
+}
+
+// Chooses among the heuristic's offers by rule. Timing them would make the bits vary between runs.
 ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_size, Plan& plan) {
   cublasLtMatmulPreferenceOpaque_t preference;
   RETURN_IF_ERROR(Check("make a preference", cublasLtMatmulPreferenceInit(&preference)));
@@ -116,15 +123,26 @@ ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_si
     RETURN_IF_ERROR(prefer(matrix, AlignmentOf(gemm)));
   }
 
-  cublasLtMatmulHeuristicResult_t best;
+  std::array<cublasLtMatmulHeuristicResult_t, 8> offers;
   int found = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      plan.handle, &d.matmul, &d.b, &d.a, &d.out, &d.out, &preference, 1, &best, &found);
+  const cublasStatus_t status =
+      cublasLtMatmulAlgoGetHeuristic(plan.handle, &d.matmul, &d.b, &d.a, &d.out, &d.out,
+                                     &preference, offers.size(), offers.data(), &found);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
     return Invalid("found no cuBLASLt algorithm for M=", gemm.m, ", N=", gemm.n, ", K=", gemm.k,
                    " (", cublasLtGetStatusString(status), "); use backend=\"xla\"");
   }
-  plan.algorithm = best.algo;
+  plan.algorithm = offers[0].algo;
+
+  // On large bf16 products under sustained load, the heuristic's favourite is some 5% behind.
+  const bool plain_bf16 = gemm.a.type == CUDA_R_16BF && !gemm.a.swapped && !gemm.b.swapped;
+  if (plain_bf16 &&
+      ConfigOf(offers[0].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) == CUBLASLT_MATMUL_TILE_320x128) {
+    for (int i = found - 1; i > 0; --i) {
+      if (ConfigOf(offers[i].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) == CUBLASLT_MATMUL_TILE_176x128)
+        plan.algorithm = offers[i].algo;
+    }
+  }
   return ffi::Error::Success();
 }
 
@@ -167,9 +185,7 @@ class PlanCache {
     const std::lock_guard lock(mutex_);
     std::vector<std::array<int64_t, 5>> listed;
     for (const auto& [key, plan] : plans_) {
-      uint32_t scheme = 0;
-      cublasLtMatmulAlgoConfigGetAttribute(&plan.algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME,
-                                           &scheme, sizeof scheme, nullptr);
+      const uint32_t scheme = ConfigOf(plan.algorithm, CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME);
       listed.push_back({key[0], key[1], key[2], key[3], scheme});
     }
     return listed;

@@ -1,1 +1,1 @@
-"""The public collectives."""
+"""The public collectives, and clipping."""

@@ -12,11 +12,13 @@ from jax.typing import ArrayLike
 
 from jaxbf16._distributed.collectives import device_count
 from jaxbf16._ops.checks import F32
-from jaxbf16._ops.sharding.types import MeshAxes, as_axes, mesh_of, varying_axes
+from jaxbf16._ops.sharding.types import MeshAxes, as_axes, is_partitioned, mesh_of, varying_axes
 
 # Squares are also summed after scaling by this, in the same pass. That sum cannot overflow, and
 # where the plain one does, it loses only terms that are too small to count.
 SHRINK = np.float32(2.0**-90)
+
+SMALL, LONG_ROW = 2**14, 512  # Elements in a leaf, and in its last axis.
 
 
 def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
@@ -56,17 +58,18 @@ def clip_by_global_norm(
         limit = jnp.asarray(max_norm, F32)
         finite = jnp.isfinite(norm)
         within = finite & (norm <= limit * unit)
-        factor = jnp.where(finite, limit / norm, jnp.nan)
+        # The two factors stay apart, for their product can be too small for float32. In one small
+        # array, they cost each leaf's kernel a single load.
+        factors = jnp.stack([unit, jnp.where(finite, limit / norm, jnp.nan)])
+        factors = lax.optimization_barrier(jnp.where(within, 1, factors))
 
         def clip(leaf: Any) -> Any:
             if not _is_inexact(leaf):
                 return leaf
-            # The two factors stay apart, for their product can be too small for float32.
             wide = _widened(leaf)
-            shrunk = jnp.where(unit == 1, wide, wide * SHRINK.astype(wide.dtype))
-            return jnp.where(
-                within, leaf, (shrunk * factor.astype(wide.dtype)).astype(jnp.result_type(leaf))
-            )
+            first, second = factors.astype(wide.dtype)
+            clipped = (wide * first * second).astype(jnp.result_type(leaf))
+            return jnp.where((first == 1) & (second == 1), leaf, clipped)
 
         return jax.tree.map(clip, updates), state
 
@@ -93,17 +96,32 @@ def _norm_and_unit(op: str, tree: Any, sharded_over: Any) -> tuple[jax.Array, ja
             varying = varying_axes(size)
             typed = tuple(a for a in mesh_of(jax.typeof(size)).axis_names if a in varying)
             summed = typed if given is None else given
-            squares = jnp.stack(
-                [jnp.sum(size**2), jnp.sum((size * SHRINK.astype(size.dtype)) ** 2)]
-            )
-            groups[summed, tuple(a for a in typed if a not in summed)].append(squares.astype(F32))
+            groups[summed, tuple(a for a in typed if a not in summed)].append(size)
 
     total = jnp.zeros(2, F32)
-    for (summed, equal_over), squares in groups.items():
+    for (summed, equal_over), sizes in groups.items():
+        shrunk = [size * SHRINK.astype(size.dtype) for size in sizes]
+        sums = jnp.stack([_sum_of_squares(sizes), _sum_of_squares(shrunk)])
         # The mean of equal copies only mends the type, so that replicated leaves stay so.
-        total += lax.pmean(lax.psum(jnp.stack(squares).sum(axis=0), summed), equal_over)
+        total += lax.pmean(lax.psum(sums, summed), equal_over)
     overflowed = ~jnp.isfinite(total[0])
     return jnp.sqrt(jnp.where(overflowed, total[1], total[0])), jnp.where(overflowed, SHRINK, 1)
+
+
+def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
+    """Finishes sums of one shape together, where XLA would launch a kernel for each."""
+
+    def partial_sums(x: jax.Array) -> jax.Array:
+        if is_partitioned(mesh_of(jax.typeof(x))):  # Longer parts could be sharded differently.
+            return jnp.sum(x**2)
+        if x.size <= SMALL:
+            return x**2
+        return jnp.sum(x**2, axis=-1 if x.ndim > 1 and x.shape[-1] >= LONG_ROW else None)
+
+    by_shape: dict[tuple[int, ...], list[jax.Array]] = collections.defaultdict(list)
+    for part in (partial_sums(x).astype(F32) for x in arrays):
+        by_shape[part.shape].append(part)
+    return sum((sum(parts[1:], parts[0]).sum() for parts in by_shape.values()), jnp.float32(0))
 
 
 def _axes_by_leaf(op: str, tree: Any, sharded_over: Any) -> list[MeshAxes | None]:
