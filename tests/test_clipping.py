@@ -40,7 +40,9 @@ def test_clips_a_mixed_tree(rng):
 
 
 def test_leaves_of_every_size(rng):
-    tree = [rng.standard_normal(s).astype(BF16) for s in [(), (0, 3), (20000,), (40, 512), (9000, 3)]]
+    tree = [
+        rng.standard_normal(s).astype(BF16) for s in [(), (0, 3), (20000,), (40, 512), (9000, 3)]
+    ]
     assert float(global_norm(tree)) == pytest.approx(exact_norm(tree), 1e-5)
 
 

@@ -39,6 +39,7 @@ def autocast(fn: Fn, dtype: DTypeLike = jnp.bfloat16) -> Fn:
     def mixed(*args: Any, **kwargs: Any) -> Any:
         if not is_supported(narrow):
             return fn(*args, **kwargs)
+        structure: Any
         leaves, structure = jax.tree.flatten((args, kwargs))
         parameters = len(jax.tree.leaves(args[:1]))
         arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}

@@ -47,7 +47,7 @@ def cast_params(
         is_float = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.itemsize > 1
         casts = is_float and not (keeps(".".join(keys), leaf) if keeps else _is_norm(keys, classes))
         casted.append(leaf.astype(narrow) if casts else leaf)
-    return jax.tree.structure(params, is_leaf=is_quantized).unflatten(casted)
+    return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_quantized), casted)
 
 
 def _predicate(selector: Selector | None) -> Callable[[str, Any], Any] | None:

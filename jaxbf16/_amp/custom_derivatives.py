@@ -112,4 +112,4 @@ def _as_tangent_of(primal: Any, tangent: Value) -> Any:
 def _call(run: Run, fn: Callable[..., Any], types: Any, values: Sequence[Value]) -> Any:
     """Traces `fn` on the pytree of arguments `types`, and runs it on `values`, their leaves."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
-    return jax.tree.structure(shapes).unflatten(run(traced, values))
+    return jax.tree.unflatten(jax.tree.structure(shapes), run(traced, values))

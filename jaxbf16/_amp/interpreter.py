@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,7 +19,9 @@ from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.checks import DType
 from jaxbf16._runtime import compat
 
-Jaxpr = Eqn = Any  # JAX's classes for these differ between the supported versions.
+# JAX's classes for these differ between the supported versions.
+Jaxpr: TypeAlias = Any
+Eqn: TypeAlias = Any
 Values = list[Value]
 
 
@@ -35,7 +37,7 @@ class Interpreter:
     recomputes: bool = True
 
     def run(self, traced: Jaxpr, values: Sequence[Value]) -> Values:
-        jaxpr = getattr(traced, "jaxpr", traced)
+        jaxpr: Jaxpr = getattr(traced, "jaxpr", traced)
         constants = zip(
             jaxpr.constvars, map(Value.given, getattr(traced, "consts", ())), strict=True
         )
@@ -191,7 +193,9 @@ def _read(scope: dict[Any, Value], atom: Any) -> Value:
     if not isinstance(atom, Literal):
         return scope[atom]
     is_number = (
-        np.ndim(atom.val) == 0 and np.isrealobj(atom.val) and atom.aval.dtype != jax.dtypes.float0
+        np.ndim(atom.val) == 0
+        and np.isrealobj(atom.val)
+        and jax.typeof(atom.val).dtype != jax.dtypes.float0
     )
     return Value(atom.val, Origin.SCALAR, float(atom.val)) if is_number else Value(atom.val)
 

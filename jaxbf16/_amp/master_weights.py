@@ -56,6 +56,7 @@ def with_master_weights(
         def is_none(node: Any) -> bool:
             return node is None
 
+        structure: Any
         leaves, structure = jax.tree.flatten(steps, is_leaf=is_none)
         others = (structure.flatten_up_to(tree) for tree in (state.master, params))
         pairs = list(map(_step, leaves, *others))

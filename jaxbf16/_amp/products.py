@@ -46,7 +46,7 @@ def _is_exempt(eqn: Any) -> bool:
         return True
     if eqn.primitive.name != "dot_general":
         return False
-    # Such a product is an outer one, as of positions and rotary frequencies: it has no sum to speed.
+    # An outer product, as of positions and rotary frequencies, has no sum to speed up.
     (contracted, _), _ = eqn.params["dimension_numbers"]
     return math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted) <= 1
 

@@ -131,6 +131,7 @@ def _axes_by_leaf(op: str, tree: Any, sharded_over: Any) -> list[MeshAxes | None
     def is_entry(node: Any) -> bool:
         return node is None or (type(node) is tuple and all(isinstance(name, str) for name in node))
 
+    structure: Any
     entries, structure = jax.tree.flatten(sharded_over, is_leaf=is_entry)
     try:
         subtrees = structure.flatten_up_to(tree)

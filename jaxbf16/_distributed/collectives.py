@@ -181,5 +181,5 @@ def _gather_gradient_only(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) 
     def zeros(x: jax.Array) -> jax.Array:
         return jnp.zeros_like(traced(x)[0])
 
-    zeros.defjvp(lambda primals, tangents: (zeros(*primals), *traced(*tangents)))
+    zeros.defjvp(lambda primals, tangents: (zeros(*primals), traced(*tangents)[0]))
     return zeros(x)
