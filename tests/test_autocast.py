@@ -293,7 +293,7 @@ def test_unmodified_models(make, cast, rng):
 
 def test_a_stateful_module_does_not_lose_its_updates():
     model, x = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)), jnp.full((4, 2), 6.0)
-    with pytest.raises(ValueError, match=r"fn must be pure, but it changed \.mean"):
+    with pytest.raises(ValueError, match=r"fn must be pure, but it changed mean"):
         autocast(lambda model, x: model(x))(model, x)
     _, new = autocast(lambda model, x: (model(x), model))(model, x)
     nnx.update(model, nnx.state(new))
@@ -371,3 +371,89 @@ def test_bad_input():
         autocast(layer, F32)
     with pytest.raises(TypeError, match="autocast: fn must be callable, got dict"):
         autocast({})
+
+
+def test_a_mean_over_a_vmap_axis(rng):
+    w, x = (rng.standard_normal((8, 8), F32) for _ in range(2))
+    fn = jax.vmap(lambda w, x: lax.pmean(x @ w, "i"), (None, 0), axis_name="i")
+    assert_close(autocast(fn)(w, x), fn(w, x), 2e-2)
+
+
+@pytest.mark.parametrize("wrapper", [nnx.remat, nnx.jit])
+def test_flax_wrappers_that_write_back_the_same_state(wrapper):
+    model, x = nnx.Linear(8, 8, rngs=nnx.Rngs(0)), jnp.ones((2, 8))
+    assert_close(autocast(wrapper(lambda model, x: model(x)))(model, x), model(x), 2e-2)
+
+
+@pytest.mark.parametrize("how", ["result", "argument", "sow"])
+def test_an_update_is_lost_even_if_its_value_is_at_hand(how):
+    def fn(model, x):
+        y = 2 * x
+        if how == "sow":
+            model.sow(nnx.Intermediate, "seen", y)
+        else:
+            model.mean.set_value(y if how == "result" else x)
+        return y
+
+    with pytest.raises(ValueError, match="fn must be pure"):
+        autocast(fn)(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), jnp.ones(2))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jax.grad(autocast(lambda w: w[jnp.zeros(1000, int)].sum())),
+        jax.grad(autocast(lambda w: lax.map(lambda x: x @ w, jnp.ones((1000, 2), BF16)).sum())),
+        autocast(lambda w: jax.ops.segment_sum(jnp.tile(w, (500, 1)), jnp.zeros(1000, int), 1)),
+    ],
+    ids=["lookup", "scan", "segment_sum"],
+)
+def test_a_bf16_program_adds_in_float32_too(fn):
+    assert fn(jnp.ones((2, 2), BF16))[0, 0] == 1000
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_gradients_of_bf16_weights_cross_devices_safely(check_vma):
+    @jax.shard_map(in_specs=((P("b"), P()), P(AB)), out_specs=P(AB), check_vma=check_vma)
+    def network(weights, x):
+        return x @ lax.all_gather(weights[0], "b", tiled=True) @ weights[1]
+
+    gradient = jax.grad(autocast(lambda weights, x: network(weights, x).sum()))
+    x, specs = np.ones((8, 8), BF16), (P("b"), P())
+    dws, collectives = run_sharded(gradient, ((x, x), x), (specs, P(AB)), specs)
+    assert (f64(dws) == 64).all()
+    assert {c.dtype for c in collectives if "reduce" in c.kind} <= {"f32"}
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda p, s: jnp.log(1 - jnp.clip(jnp.tanh(p["w"] @ p["w"] * 4), 1e-6, 1 - 1e-6)),
+        lambda p, s: jnp.log(1 - jax.nn.sigmoid(p["w"] @ p["w"] * 4)),
+        lambda p, s: jax.nn.softmax(p["w"] @ p["w"] + p["mask"]),
+        lambda p, s: p["w"] @ p["w"] * s,
+    ],
+    ids=["bound", "sigmoid", "stored mask", "loss scale"],
+)
+def test_what_16_bits_would_make_infinite(fn, dtype):
+    args = {"w": jnp.ones((2, 2)), "mask": jnp.full((2, 2), np.finfo(F32).min)}, jnp.float32(65536)
+    assert_close(autocast(fn, dtype)(*args), fn(*args), 1e-3)
+
+
+def test_a_symbolic_contraction_exports():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("k"), F32)
+    exported = jax.export.export(jax.jit(autocast(jnp.dot)))(x, x)
+    assert exported.call(jnp.array([1.001, 0]), jnp.ones(2)) == 1
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_sum_left_pending_is_in_float32():
+    def fn(w, x):
+        return jax.reshard(jnp.dot(x, w, out_sharding=P(unreduced={"b"})), P())
+
+    x = np.ones((8, 8), F32)
+    y, collectives = run_sharded(autocast(fn), (x, x), (P("b"), P(None, "b")), P(), EXPLICIT)
+    assert (y == 8).all()
+    assert summary(collectives) == [("all-reduce", 4)]

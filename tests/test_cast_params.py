@@ -19,7 +19,20 @@ def kept_wide(tree):
 
 @pytest.mark.parametrize(
     "name",
-    ["norm", "ln", "ln_f", "ln1", "bn2", "LayerNorm_0", "input_layernorm", "batch_stats", "norms"],
+    [
+        "norm",
+        "ln",
+        "ln_f",
+        "ln1",
+        "lnf",
+        "gn",
+        "rms_1",
+        "bn2",
+        "LayerNorm_0",
+        "input_layernorm",
+        "batch_stats",
+        "norms",
+    ],
 )
 def test_norm_layers_are_known_by_name(name):
     assert kept_wide(cast_params({name: {"bias": ONE}, "dense": {"bias": ONE}})) == {f"{name}.bias"}

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxbf16._amp import purity
 from jaxbf16._amp.interpreter import Interpreter
 from jaxbf16._amp.values import NARROW, Origin, Value, as_declared
 from jaxbf16._ops.checks import BF16, DType, check_dtype
@@ -44,15 +45,22 @@ def autocast(fn: Fn, dtype: DTypeLike = jnp.bfloat16) -> Fn:
         parameters = len(jax.tree.leaves(args[:1]))
         arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
         returned: list[Any] = []
+        changed: dict[str, Any] = {}
 
         def on_arrays(traced: dict[int, Any]) -> list[Any]:
-            given = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
-            arguments = structure.unflatten(given)
-            returned[:] = jax.tree.flatten(fn(*arguments[0], **arguments[1]))
-            _check_no_update_is_lost(arguments, given + returned[0])
-            return list(filter(is_array, returned[0]))
+            arguments = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+            before = purity.by_path(arguments)
+            result = fn(*arguments[0], **arguments[1])
+            returned[:] = jax.tree.flatten(result)
+            changed.update(purity.unreturned_changes(before, arguments, result))
+            return [*filter(is_array, returned[0]), *changed.values()]
 
         traced = jax.make_jaxpr(on_arrays)(arrays)
+        if changed:
+            paths = [
+                path for path, leaf in purity.by_path((args, kwargs)).items() if is_array(leaf)
+            ]
+            purity.check_nothing_is_lost(traced.jaxpr, paths, list(changed))
         values = [
             Value.given(array, Origin.PARAMETER if i < parameters else Origin.OTHER)
             for i, array in arrays.items()
@@ -78,15 +86,3 @@ def is_supported(dtype: DType) -> bool:
         warn_once(f"autocast and cast_params stay in float32, because {why}.")
         return False
     return True
-
-
-def _check_no_update_is_lost(arguments: Any, known: list[Any]) -> None:
-    """`fn` gets copies of its arguments, so what it changes in them must be among its results."""
-    identities = set(map(id, known))
-    for path, leaf in jax.tree.leaves_with_path(arguments):
-        if is_array(leaf) and id(leaf) not in identities:
-            raise ValueError(
-                f"autocast: fn must be pure, but it changed {jax.tree_util.keystr(path[2:])} in "
-                "one of its arguments, and that update would be lost. Return the module or its "
-                "state from fn, and apply it outside, as with nnx.update(model, nnx.state(new))."
-            )

@@ -16,7 +16,7 @@ Tree = TypeVar("Tree")
 Selector = str | re.Pattern[str] | Callable[[str, Any], bool]
 
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-NORM_WORD = re.compile(r"ln|bn|.*norms?|.*normalization")
+NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
 STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 
 

@@ -16,7 +16,7 @@ from jaxbf16._amp import policy
 from jaxbf16._amp.custom_derivatives import in_custom_jvp, in_custom_vjp
 from jaxbf16._amp.values import Origin, Value, as_declared, run_as_declared, through
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
-from jaxbf16._ops.checks import DType
+from jaxbf16._ops.checks import F32, DType
 from jaxbf16._runtime import compat
 
 # JAX's classes for these differ between the supported versions.
@@ -131,9 +131,14 @@ class Interpreter:
                 check_vma=params["check_vma"],
             )
 
-        if not params["check_vma"]:  # There, shard_map adds gradients up in their own dtype.
-            values = list(map(Value.holding, values, as_declared(values, eqn.invars)))
-        return through(mapped, functools.partial(self.run, params["jaxpr"]), values)
+        if params["check_vma"]:
+            return through(mapped, functools.partial(self.run, params["jaxpr"]), values)
+
+        # Unchecked, shard_map adds gradients up in their own dtype.
+        def body(wide: Values) -> Values:
+            return self.run(params["jaxpr"], _narrowed_like(values, wide))
+
+        return through(mapped, body, _widened(values))
 
     def _in_scan(self, eqn: Eqn, values: Values) -> Values:
         traced, (start, stop) = eqn.params["jaxpr"], compat.scan_carry_range(eqn)
@@ -141,13 +146,13 @@ class Interpreter:
         carried = eqn.invars[start:stop]
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            inputs = [v.holding(v.array) for v in fixed] + list(map(Value, carry))
+            inputs = _narrowed_like(fixed, wide) + list(map(Value, carry))
             results = self.run(traced, inputs + list(map(Value.holding, xs, slices)))
             ys = [result.array for result in results[len(carry) :]]
             return as_declared(results[: len(carry)], carried), ys
 
         # The gradients of fixed operands are added up over the steps.
-        fixed = list(map(Value.holding, fixed, as_declared(fixed, eqn.invars[:start])))
+        wide = _widened(fixed)
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         initial = as_declared(values[start:stop], carried)
         carry, ys = lax.scan(step, initial, [x.array for x in xs], **options)
@@ -183,6 +188,14 @@ class Interpreter:
 
     def _in_custom_vjp_call(self, eqn: Eqn, values: Values) -> Values:
         return in_custom_vjp(self.run, eqn, values)
+
+
+def _widened(values: Sequence[Value]) -> Values:
+    return [value.holding(value.to(F32)) for value in values]
+
+
+def _narrowed_like(originals: Sequence[Value], wide: Sequence[Value]) -> Values:
+    return [new.holding(new.to(old.dtype)) for old, new in zip(originals, wide, strict=True)]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -4,25 +4,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxbf16._amp.products import PRODUCTS, product
 from jaxbf16._amp.values import NARROW, Origin, Value, as_declared
-from jaxbf16._distributed.collectives import psum
-from jaxbf16._ops.checks import F32, DType
+from jaxbf16._distributed.collectives import all_gather, psum
+from jaxbf16._ops.checks import BF16, F32, DType
 from jaxbf16._ops.sharding.collective import vary
 
 # These run in float32, and their results stay so.
 WIDENING = {
     *("reduce_sum", "reduce_prod", "reduce_window_sum", "cumsum", "cumprod", "cumlogsumexp"),
-    *("exp", "exp2", "expm1", "log", "log1p"),
+    *("exp", "exp2", "expm1", "log", "log1p", "logistic"),
     *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt"),
     "reduce_max",  # So that a softmax subtracts it in float32.
 }
 # These are 16 bits wide if their operands are.
 FOLLOWING = {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("tanh", "logistic", "erf", "erfc", "select_n"),
+    *("tanh", "erf", "erfc", "select_n"),
     *("concatenate", "stack", "pad", "dynamic_update_slice"),
 }
 # These only move their first operand's elements.
@@ -30,6 +31,7 @@ MOVING = {
     *("reshape", "squeeze", "transpose", "rev", "slice", "dynamic_slice", "split", "unstack"),
     *("broadcast_in_dim", "tile", "copy", "stop_gradient", "sharding_constraint", "reshard"),
 }
+REPEATING = {"broadcast_in_dim", "tile", "gather"}
 # These cost little beside the memory that they move, so a backward pass can repeat them.
 CHEAP = {
     *WIDENING,
@@ -38,6 +40,8 @@ CHEAP = {
     *("convert_element_type", "iota", "sin", "cos", "is_finite", "and", "or", "not"),
     *("eq", "ne", "lt", "le", "gt", "ge"),
 }
+SUMS_ACROSS = {"psum", "psum_invariant", "reduce_scatter"}
+COLLECTIVES = {"psum", "psum_invariant", "all_gather"}
 
 
 def bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
@@ -51,14 +55,17 @@ def apply(eqn: JaxprEqn, values: Sequence[Value], dtype: DType) -> list[Value]:
         return [Value(result, Origin.PRODUCT)]
     if name == "convert_element_type":
         return [_convert(eqn, values[0])]
-    if name in MOVING or name in ("name", "reduce_window_max"):
+    if name in MOVING or name in ("name", "gather", "reduce_window_max"):
         return _move(eqn, values)
     if name == "pvary" and len(values) == 1:
         return [values[0].holding(vary(values[0].array, eqn.params["axes"]))]
-    if name in ("psum", "psum_invariant") and not eqn.params.get("axis_index_groups"):
-        return [Value(psum(value.array, eqn.params["axes"])) for value in values]
+    if name in COLLECTIVES and (moved := _collective(eqn, values)) is not None:
+        return list(map(Value, moved))
 
-    if name in WIDENING | FOLLOWING | {"reduce_scatter"} and _computes_in_floats(eqn):
+    if name == "scatter-add" and _computes_in_floats(eqn):
+        options = {k: v for k, v in eqn.params.items() if not k.startswith("update_")}
+        results = [lax.scatter_add(*(value.to(F32) for value in values), **options)]
+    elif name in WIDENING | FOLLOWING | SUMS_ACROSS and _computes_in_floats(eqn):
         results = _arithmetic(eqn, values)
     else:
         results = bind(eqn, as_declared(values, eqn.invars))
@@ -70,6 +77,18 @@ def _computes_in_floats(eqn: JaxprEqn) -> bool:
     return eqn.outvars[0].aval.dtype in (*NARROW, F32) and eqn.params.get("out_dtype") is None  # type: ignore[attr-defined]
 
 
+def _collective(eqn: JaxprEqn, values: Sequence[Value]) -> list[Any] | None:
+    """Ours send 16 bits and add in 32. They take no groups, nor the numbered axes of `vmap`."""
+    params = eqn.params
+    axes: Any = params.get("axes", params.get("axis_name"))
+    if params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
+        return None
+    if eqn.primitive.name != "all_gather":
+        return [psum(value.array, axes) for value in values]
+    axis, tiled = params["all_gather_dimension"], params["tiled"]
+    return [all_gather(values[0].array, axes, axis=axis, tiled=tiled)]
+
+
 def _convert(eqn: JaxprEqn, value: Value) -> Value:
     """The program's own casts hold, but for one that changes only a weak type."""
     declared: Any = eqn.invars[0].aval
@@ -79,9 +98,8 @@ def _convert(eqn: JaxprEqn, value: Value) -> Value:
 
 def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:
     moved, *indices = values
-    before, after = (variables[0].aval for variables in (eqn.invars, eqn.outvars))
     # The gradient of a repetition is a sum.
-    repeats = moved.dtype in NARROW and after.size > before.size  # type: ignore[attr-defined]
+    repeats = moved.dtype in NARROW and eqn.primitive.name in REPEATING
     results = bind(eqn, [moved.to(F32 if repeats else moved.dtype), *(i.array for i in indices)])
     return [moved.holding(Value(y).to(moved.dtype)) for y in results]
 
@@ -105,12 +123,19 @@ def _narrow_result(eqn: JaxprEqn, floats: Sequence[Value]) -> DType | None:
     if name not in FOLLOWING or squares or len(narrow) != 1:
         return None
     [dtype] = narrow
-    if name == "add" and {value.origin for value in floats} == {Origin.PRODUCT, Origin.PARAMETER}:
-        return dtype
+    by_origin = {value.origin: jax.typeof(value.array).shape for value in floats}
+    if name == "add" and set(by_origin) == {Origin.PRODUCT, Origin.PARAMETER}:
+        is_vector = sum(size != 1 for size in by_origin[Origin.PARAMETER]) <= 1  # Not a mask.
+        if is_vector:
+            return dtype
 
     def yields(value: Value) -> bool:
-        # A constant that a mask selects or adds must stay finite.
-        unknown_factor = name in ("mul", "div") and value.constant is None
-        return value.origin is Origin.SCALAR and (unknown_factor or value.fits(dtype))
+        if value.origin is not Origin.SCALAR:
+            return False
+        if value.constant is None:  # It could be a loss scale, which overflows f16.
+            return name in ("mul", "div") and dtype == BF16
+        if name in ("max", "min", "clamp"):  # A bound such as 1 - 1e-6 must not round to 1.
+            return value.fits(dtype) and float(dtype.type(value.constant)) == value.constant
+        return value.fits(dtype)  # A mask's constant must stay finite.
 
     return dtype if all(value.dtype == dtype or yields(value) for value in floats) else None

@@ -11,7 +11,7 @@ from jaxbf16._amp.values import NARROW, Origin, Value
 from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
 from jaxbf16._ops.checks import F32, DType
 from jaxbf16._ops.op import Output
-from jaxbf16._ops.sharding.types import is_partitioned, mesh_of, spec_of
+from jaxbf16._ops.sharding.types import is_partitioned, is_reduced, mesh_of, spec_of
 
 PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 
@@ -24,17 +24,20 @@ def product(eqn: Any, values: Sequence[Value], dtype: DType) -> jax.Array | None
         return None
     # A program that asks for float32 from 16-bit operands has chosen that.
     chose_wide = out.dtype == F32 and all(v.aval.dtype in NARROW for v in eqn.invars[:2])
-    output = Output(F32 if chose_wide else dtype, spec_of(out))
+    out_dtype = F32 if chose_wide else dtype
     a, b = _rounded(lhs, dtype), _rounded(rhs, dtype)
 
     # XLA would add the parts of a sharded contraction, a gradient's too, in the result's dtype.
     if Output(dtype).safe_sum and is_partitioned(mesh_of(jax.typeof(a), jax.typeof(b))):
-        if eqn.primitive.name == "dot_general":
+        if eqn.primitive.name == "dot_general" and not any(
+            is_reduced(v.aval) for v in eqn.invars + eqn.outvars
+        ):
             labels = _labels(a.ndim, b.ndim, eqn.params["dimension_numbers"])
-            return Bf16Gemm("xla", output, *labels)(a, b)[0]
+            return Bf16Gemm("xla", Output(out_dtype, spec_of(out)), *labels)(a, b)[0]
         a, b = a.astype(F32), b.astype(F32)
-    params = eqn.params | {"preferred_element_type": F32 if a.dtype == F32 else output.dtype}
-    return eqn.primitive.bind(a, b, *(v.array for v in rest), **params).astype(output.dtype)
+        out_dtype = F32 if is_reduced(out) else out_dtype  # Its sum is still to come.
+    params = eqn.params | {"preferred_element_type": F32 if a.dtype == F32 else out_dtype}
+    return eqn.primitive.bind(a, b, *(v.array for v in rest), **params).astype(out_dtype)
 
 
 def _is_exempt(eqn: Any) -> bool:
@@ -48,7 +51,8 @@ def _is_exempt(eqn: Any) -> bool:
         return False
     # An outer product, as of positions and rotary frequencies, has no sum to speed up.
     (contracted, _), _ = eqn.params["dimension_numbers"]
-    return math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted) <= 1
+    size = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
+    return isinstance(size, int) and size <= 1  # An exported program's size can be symbolic.
 
 
 def _rounded(value: Value, dtype: DType) -> jax.Array:

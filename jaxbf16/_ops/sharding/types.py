@@ -28,12 +28,16 @@ def as_partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))
 
 
+def is_reduced(aval: Any) -> bool:
+    """Whether its type says that a sum across devices is pending, for it or for its gradient."""
+    return any(t.reduced or t.unreduced for t in (aval.sharding.spec, aval.manual_axis_type))
+
+
 def spec_of(aval: Any) -> Spec:
     """Holds explicit mesh axes only: automatic ones are no part of a type."""
-    spec, manual = aval.sharding.spec, aval.manual_axis_type
-    if spec.reduced or spec.unreduced or manual.reduced or manual.unreduced:
+    if is_reduced(aval):
         raise ValueError(f"jaxbf16 takes no arrays typed as reduced or unreduced, got {aval}")
-    return as_spec(spec, aval.ndim)
+    return as_spec(aval.sharding.spec, aval.ndim)
 
 
 def mesh_of(*avals: Any) -> AbstractMesh:

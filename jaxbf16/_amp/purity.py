@@ -1,0 +1,57 @@
+"""Finds updates that a function makes to its arguments, which tracing would lose."""
+
+from typing import Any
+
+import jax
+from jax.extend.core import Var
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def unreturned_changes(before: dict[str, Any], arguments: Any, result: Any) -> dict[str, Any]:
+    """The arrays that are new in `arguments`, and that `result` does not hold under their names."""
+    returned = by_path(result)
+
+    def is_returned(path: str, leaf: Any) -> bool:
+        within = path.split(".", 2)[-1]  # Without the place of the argument itself.
+        return any(y is leaf and f".{at}".endswith(f".{within}") for at, y in returned.items())
+
+    return {
+        path: leaf
+        for path, leaf in by_path(arguments).items()
+        if isinstance(leaf, jax.Array)
+        and leaf is not before.get(path)
+        and not is_returned(path, leaf)
+    }
+
+
+def origin_of(jaxpr: Any, atom: Any) -> Any:
+    """Follows a value back through calls that only hand it on, as Flax's wrappers do."""
+    for eqn in reversed(jaxpr.eqns):
+        if (
+            eqn.primitive.name in ("jit", "remat2")
+            and isinstance(atom, Var)
+            and atom in eqn.outvars
+        ):
+            inner: Any = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+            source = origin_of(inner, inner.outvars[eqn.outvars.index(atom)])
+            if isinstance(source, Var) and source in inner.invars:
+                atom = eqn.invars[inner.invars.index(source)]
+    return atom
+
+
+def check_nothing_is_lost(jaxpr: Any, inputs: list[str], changed: list[str]) -> None:
+    """`inputs` names the inputs of `jaxpr`, and `changed` its last outputs."""
+    given = dict(zip(inputs, jaxpr.invars, strict=True))
+    for path, atom in zip(changed, jaxpr.outvars[len(jaxpr.outvars) - len(changed) :], strict=True):
+        if origin_of(jaxpr, atom) is not given.get(path):
+            raise ValueError(
+                f"autocast: fn must be pure, but it changed {path.split('.', 2)[-1]} in one of its "
+                "arguments, and that update would be lost. Return the module or its state from fn, "
+                "and apply it outside, as with nnx.update(model, nnx.state(new))."
+            )
