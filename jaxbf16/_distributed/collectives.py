@@ -1,6 +1,5 @@
 """Collectives that send narrow floats as they are, add them in float32, and round once."""
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from jaxbf16._ops.checks import check_array, is_int
 from jaxbf16._ops.quantized import BLOCK, Quantized, check_quantized
 from jaxbf16._ops.sharding import sums
 from jaxbf16._ops.sharding.collective import Gather, Scatter, Sum, vary
-from jaxbf16._ops.sharding.types import MeshAxes, as_axes, tracks_variance
+from jaxbf16._ops.sharding.types import MeshAxes, as_axes, mapped_count, tracks_variance
 from jaxbf16._runtime.config import bf16_sums_allowed
 
 Tree = TypeVar("Tree")
@@ -94,7 +93,7 @@ def all_gather(
 
 def device_count(op: str, axes: MeshAxes, argument: str = "axis_name") -> int:
     try:
-        return math.prod(map(lax.axis_size, axes))
+        return mapped_count(axes)
     except NameError:
         raise ValueError(
             f"{op}: {argument} must name axes of an enclosing shard_map, pmap or vmap, got {axes}"

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
 from jaxbf16._ops.checks import FLOATS, check_array
-from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantized import TILE, Quantized, check_quantized
 from jaxbf16._ops.sharding.types import is_partitioned, mesh_of
 
@@ -59,14 +58,11 @@ def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantize
 
 def both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantized]:
     """w and its transpose in 128x128 blocks. The compiler drops one that goes unused."""
-    op = Quantize(
-        recipe.quantize_backend, jnp.dtype(recipe.forward_dtype), recipe.power_of_two, TILE
-    )
     if is_partitioned(mesh_of(jax.typeof(w))):
         # Products on a mesh read one orientation only, so that only one is ever gathered.
-        [as_is] = op.apply(w)
+        [as_is] = quantizer(recipe, recipe.forward_dtype, TILE).apply(w)
         return as_is, as_is.mT
-    as_is, column_major = dataclasses.replace(op, column_major=TILE).apply(w)
+    as_is, column_major = quantizer(recipe, recipe.forward_dtype, TILE, TILE).apply(w)
     return as_is, column_major.mT
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxbf16._linear.prequantize import Prequantized, both_orientations
-from jaxbf16._linear.recipe import Recipe
+from jaxbf16._linear.recipe import Recipe, quantizer
 from jaxbf16._linear.weight_gradient import (
     X_BLOCKS,
     QuantizedWeightGradient,
@@ -21,7 +21,6 @@ from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
 from jaxbf16._ops.checks import DType
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Output
-from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Block, Quantized
 from jaxbf16._ops.sharding.sums import as_bits
 from jaxbf16._ops.sharding.types import is_partitioned, mesh_of, shard_count, spec_of
@@ -72,7 +71,7 @@ class Linear:
         rows: Quantized | jax.Array
         saved_x: ByToken | jax.Array | None
         if not for_dw:
-            [rows], saved_x = self._quantizer(dtype).apply(x), None
+            [rows], saved_x = quantizer(recipe, dtype, ROW).apply(x), None
         elif recipe.wgrad == "bf16":
             rows, saved_x = x, x.astype(jnp.bfloat16)
         elif self._shards_may_cut_token_blocks(x, token_ndim, mesh):
@@ -143,10 +142,6 @@ class Linear:
         explicit = {*spec_of(jax.typeof(x))[-2], *(self.output.spec or [(), ()])[-2]}
         return length % (BLOCK * automatic * shard_count(mesh, explicit)) != 0
 
-    def _quantizer(self, dtype: DTypeLike) -> Quantize:
-        recipe = self.recipe
-        return Quantize(recipe.quantize_backend, jnp.dtype(dtype), recipe.power_of_two, ROW)
-
     def _quantize(
         self, x: jax.Array, dtype: DTypeLike, token_ndim: int, block: Block
     ) -> tuple[Quantized, ByToken]:
@@ -154,7 +149,7 @@ class Linear:
         if token_ndim > 1 and x.shape[-2] % BLOCK:
             rows, by_token = self._quantize(flatten_tokens(x, token_ndim), dtype, 1, block)
             return jax.tree.map(lambda a: a.reshape(*x.shape[:-1], a.shape[-1]), rows), by_token
-        op = dataclasses.replace(self._quantizer(dtype), column_major=block, row_ndim=token_ndim)
+        op = dataclasses.replace(quantizer(self.recipe, dtype, ROW, block), row_ndim=token_ndim)
         rows, columns = op.apply(x)
         values, scales = (jnp.moveaxis(a, -1, -token_ndim - 1) for a in jax.tree.leaves(columns))
         return rows, (values, scales)
@@ -162,9 +157,9 @@ class Linear:
     def _product(
         self, x: Quantized | jax.Array, dtype: DTypeLike, w: Factor, output: Output
     ) -> jax.Array:
-        quantizer = None if isinstance(x, Quantized) else self._quantizer(dtype)
+        to_rows = None if isinstance(x, Quantized) else quantizer(self.recipe, dtype, ROW)
         token_ndim = len(x.shape) - len(w.q.shape) + 1
-        op = WeightProduct(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, quantizer)
+        op = WeightProduct(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, to_rows)
         return op(*jax.tree.leaves((x, w)))[0]
 
 

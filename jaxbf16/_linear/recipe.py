@@ -8,6 +8,8 @@ from jax.typing import DTypeLike
 
 from jaxbf16._ops.checks import FP8S, check_bool, check_dtype
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.quantized import Block
 from jaxbf16._runtime.backends import Backend, check_backend
 
 
@@ -44,9 +46,15 @@ class Recipe:
                 raise ValueError(f"Recipe: {name} must be one of {allowed}, got {value!r}")
         check_backend("Recipe", self.backend, Fp8Gemm.native_backends)
 
-    @property
-    def quantize_backend(self) -> Backend:
-        return self.backend if self.backend in ("auto", "xla") else "cuda"
+
+def quantizer(
+    recipe: Recipe,
+    dtype: DTypeLike,
+    row_major: Block | None = None,
+    column_major: Block | None = None,
+) -> Quantize:
+    backend: Backend = recipe.backend if recipe.backend in ("auto", "xla") else "cuda"
+    return Quantize(backend, jnp.dtype(dtype), recipe.power_of_two, row_major, column_major)
 
 
 def check_recipe(op: str, recipe: Any) -> None:

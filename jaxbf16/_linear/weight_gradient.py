@@ -11,11 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxbf16._linear.recipe import Recipe
+from jaxbf16._linear.recipe import Recipe, quantizer
 from jaxbf16._linear.weight_product import token_labels
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.op import Output, Product, Result
-from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantized import COLUMN, TILE, Block
 from jaxbf16._ops.sharding.plan import Signature
 
@@ -88,8 +87,7 @@ class WeightGradient(_OverTokens):
         x, dy = (flatten_tokens(array, self.token_ndim) for array in (x, dy))
 
         def by_token(array: jax.Array, dtype: Any, block: Block) -> list[jax.Array]:
-            op = Quantize(recipe.quantize_backend, dtype, recipe.power_of_two, column_major=block)
-            return [part.mT for part in op(array)]
+            return [part.mT for part in quantizer(recipe, dtype, column_major=block)(array)]
 
         return self._gemm(
             by_token(x, recipe.forward_dtype, X_BLOCKS[recipe.wgrad]),

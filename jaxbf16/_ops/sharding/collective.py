@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -16,7 +15,14 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxbf16._ops.sharding import lowering, sums
 from jaxbf16._ops.sharding.plan import Signature
-from jaxbf16._ops.sharding.types import MeshAxes, as_partition_spec, mesh_of, spec_of, varying_axes
+from jaxbf16._ops.sharding.types import (
+    MeshAxes,
+    as_partition_spec,
+    mapped_count,
+    mesh_of,
+    spec_of,
+    varying_axes,
+)
 from jaxbf16._runtime.config import bf16_sums_allowed
 
 collective_p = Primitive("jaxbf16_collective")
@@ -36,7 +42,7 @@ class Collective(abc.ABC):
 
     @property
     def count(self) -> int:
-        return math.prod(map(lax.axis_size, self.axes))
+        return mapped_count(self.axes)
 
     @abc.abstractmethod
     def apply(self, x: jax.Array) -> jax.Array: ...

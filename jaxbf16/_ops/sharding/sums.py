@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxbf16._ops.sharding.types import MeshAxes, Spec, varying_axes
+from jaxbf16._ops.sharding.types import MeshAxes, Spec, mapped_count, varying_axes
 
 To = Literal["varying", "invarying"]
 
@@ -38,7 +38,7 @@ def _send(collective: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Arr
 def gather(x: jax.Array, axes: MeshAxes, axis: int, to: To) -> jax.Array:
     to = to if varying_axes(x) else "varying"  # Where types track no variance, JAX has that only.
     if x.size == 0:
-        whole = jnp.repeat(x, math.prod(map(lax.axis_size, axes)), axis)
+        whole = jnp.repeat(x, mapped_count(axes), axis)
         return (
             whole if to == "varying" else lax.psum(whole.astype(jnp.float32), axes).astype(x.dtype)
         )
@@ -47,7 +47,7 @@ def gather(x: jax.Array, axes: MeshAxes, axis: int, to: To) -> jax.Array:
 
 def safe_scatter(x: jax.Array, scattered: Spec) -> jax.Array:
     """This device's piece of the sum over all the mesh axes in `scattered`, in float32."""
-    counts = [math.prod(map(lax.axis_size, axes)) for axes in scattered]
+    counts = [mapped_count(axes) for axes in scattered]
     piece = [size // count for size, count in zip(x.shape, counts, strict=True)]
     pieces = x.reshape([n for pair in zip(counts, piece, strict=True) for n in pair])
     pieces = pieces.transpose([*range(0, pieces.ndim, 2), *range(1, pieces.ndim, 2)])
@@ -59,7 +59,7 @@ def safe_scatter(x: jax.Array, scattered: Spec) -> jax.Array:
 
 def safe_sum(x: jax.Array, axes: MeshAxes, divisor: int = 1) -> jax.Array:
     """The sum over `axes`, divided by `divisor` and then rounded, on every device."""
-    count = math.prod(map(lax.axis_size, axes))
+    count = mapped_count(axes)
     whole = [i for i, size in enumerate(x.shape) if size % count == 0]
     if not whole:
         padded = jnp.pad(x.reshape(-1), (0, -x.size % count))

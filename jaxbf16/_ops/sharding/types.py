@@ -49,6 +49,11 @@ def shard_count(mesh: AbstractMesh, axes: Iterable[Hashable]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def mapped_count(axes: MeshAxes) -> int:
+    """How many instances an enclosing `shard_map`, `pmap` or `vmap` runs over `axes`."""
+    return math.prod(map(lax.axis_size, axes))
+
+
 def is_partitioned(mesh: AbstractMesh) -> bool:
     """Whether XLA may spread an array that is traced under `mesh` over several devices."""
     return shard_count(mesh, mesh.auto_axes + mesh.explicit_axes) > 1
