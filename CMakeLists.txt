@@ -30,9 +30,14 @@ find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${CUDA_HINTS} PATH_SUFFIXES include 
 
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE
+  xla_ffi/gemm/left_e4m3.cu  # The slowest to compile come first.
+  xla_ffi/gemm/left_e5m2.cu
+  xla_ffi/gemm/launch.cc
+  xla_ffi/gemm/plan.cc
   xla_ffi/bf16_gemm.cc
   xla_ffi/cublaslt.cc
-  xla_ffi/fp8_gemm.cu
+  xla_ffi/fp8_gemm_cublaslt.cu
+  xla_ffi/fp8_gemm_cuda.cc
   xla_ffi/module.cc
   xla_ffi/quantize.cu
   xla_ffi/split.cu)
@@ -40,7 +45,7 @@ target_compile_features(_native PRIVATE cxx_std_17 cuda_std_17)
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_compile_options(_native PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
-  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+  $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo --expt-relaxed-constexpr>)
 target_include_directories(_native SYSTEM PRIVATE
   "${JAXLIB_DIR}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} "${CUBLASLT_INCLUDE}")
 target_link_libraries(_native PRIVATE "${CUBLASLT}")

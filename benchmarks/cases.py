@@ -1,117 +1,22 @@
-"""What is measured. Each suite yields cases, and a case's first contender is its baseline."""
+"""What is measured. Each suite yields cases."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import gemms
 import jax
 import jax.numpy as jnp
 import llama
 import optax
-from bare_cublaslt import BareCublasLt
-from timer import Contender
+from case import COLUMN, LONG_TURN, ROW, TILE, Case, Sizes, input_sets, jitted, label, normal
 
 import jaxbf16
 from jaxbf16 import Quantized, Recipe
 from jaxbf16._ops.quantize import Quantize
 
-ROW, COLUMN, TILE = (1, 128), (128, 1), (128, 128)
-
-GEMM_SHAPES = [  # M, N, K: DeepSeek-V3's layers, a square, and Llama-3-8B's MLP.
-    (4096, 2112, 7168),
-    (4096, 24576, 1536),
-    (4096, 32768, 512),
-    (4096, 7168, 16384),
-    (4096, 4096, 7168),
-    (4096, 7168, 2048),
-    (8192, 8192, 8192),
-    (8192, 14336, 4096),
-    (8192, 4096, 14336),
-    (14336, 4096, 8192),
-]
 LINEAR_SHAPES = [(8192, 4096, 14336), (8192, 14336, 4096), (8192, 8192, 8192)]  # Tokens, in, out.
 NARROW_SHAPES = [(8192, 1024, 1024), (8192, 2048, 2048), (8192, 4096, 4096)]
-INPUT_SETS = 4  # Runs rotate through these, so that no run finds its inputs in L2.
-
-# Clocks wander under the power limit. Contenders that draw the same power take short turns, and so
-# share the same clocks. Others need long turns, in which the clocks settle to their own draw.
-SHORT_TURN, LONG_TURN = 0.03, 0.25
-
-
-class Case(NamedTuple):
-    name: str
-    unit: str  # Of work / seconds / 1e12.
-    contenders: list[Contender]
-    turn: float = SHORT_TURN
-
-
-class Sizes(NamedTuple):
-    """Divides every axis by `shrink`, for a trial run on a small device."""
-
-    shrink: int = 1
-
-    def __call__(self, *shape: int) -> tuple[int, ...]:
-        return tuple(size // self.shrink for size in shape)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
-    # Zeros draw less power, and so run faster than real data does.
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(jnp.bfloat16)
-
-
-def input_sets(*shapes: tuple[int, ...]) -> list[list[jax.Array]]:
-    return [
-        [normal(i * len(shapes) + j, shape) for j, shape in enumerate(shapes)]
-        for i in range(INPUT_SETS)
-    ]
-
-
-def jitted(name: str, fn: Callable[..., Any], sets: Sequence[Any], work: float) -> Contender:
-    program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
-    compiled = program.lower(sets).compile()
-    use: Any = compiled.memory_analysis()
-    memory = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-    return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)
-
-
-def label(shape: Sequence[int]) -> str:
-    return " x ".join(map(str, shape))
-
-
-def bare_cublaslt(sets: Sequence[Sequence[Quantized]], flops: float) -> Contender:
-    library = BareCublasLt()
-    results = [jnp.zeros((a.shape[0], b.shape[0]), jnp.bfloat16) for a, b in sets]
-    launches = [library.plan(a, b, out) for (a, b), out in zip(sets, results, strict=True)]
-
-    def launch_all() -> Any:
-        for launch in launches:
-            launch()
-        return library.record()
-
-    library.wait(launch_all())
-    if not jnp.allclose(results[0], jaxbf16.fp8_gemm(*sets[0]), rtol=1e-2, atol=1e-2):
-        raise RuntimeError("bare cuBLASLt and fp8_gemm disagree")
-    return Contender("bare cuBLASLt", launch_all, flops, len(sets), library.wait)
-
-
-def with_column_major_scales(values: jax.Array, scales: jax.Array, b: Quantized) -> jax.Array:
-    """Bare cuBLASLt gets its scales in this layout, as `fp8_gemm` does from a traced `quantize`."""
-    return jaxbf16.fp8_gemm(Quantized(values, scales.T, ROW), b)
-
-
-def fp8_gemm(sizes: Sizes) -> Iterator[Case]:
-    for m, n, k in (sizes(*shape) for shape in GEMM_SHAPES):
-        wide, flops = input_sets((m, k), (n, k)), 2 * m * n * k
-        stored = [(jaxbf16.quantize(a), jaxbf16.quantize(b, TILE)) for a, b in wide]
-        laid_out = [(a.values, a.scales.T, b) for a, b in stored]
-        can_call = jaxbf16.capabilities().fp8_gemm and k % 512 == 0
-        contenders = [
-            *([bare_cublaslt(stored, flops)] if can_call else []),
-            jitted("fp8_gemm, same layout", with_column_major_scales, laid_out, flops),
-            jitted("fp8_gemm, row-major scales", jaxbf16.fp8_gemm, stored, flops),
-        ]
-        yield Case(label((m, n, k)), "TFLOP/s", contenders)
 
 
 def both_orientations(x: jax.Array) -> tuple[Quantized, Quantized]:
@@ -215,7 +120,13 @@ def clipping(sizes: Sizes) -> Iterator[Case]:
 
 
 SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
-    "fp8_gemm": fp8_gemm,
+    "large_gemm": gemms.large,
+    "small_gemm": gemms.small,
+    "gradient_gemm": gemms.gradient,
+    "auto": gemms.auto,
+    "epilogues": gemms.epilogues,
+    "decoding": gemms.decoding,
+    "cublaslt_call": gemms.cublaslt_call,
     "quantize": quantize,
     "split": split,
     "matmul": functools.partial(matmul, LINEAR_SHAPES),

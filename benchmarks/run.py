@@ -1,19 +1,23 @@
-"""Times jaxbf16 against its baselines under sustained load, and writes JSON and a plot."""
+"""Times jaxbf16 against its baselines, and writes JSON and a plot."""
 
 import argparse
 import json
 from pathlib import Path
 
 import jax
-from cases import SUITES, Case, Sizes
+from case import Case, Load, Sizes
+from cases import SUITES
 from report import Row, plot, table
-from timer import time_sustained
+from timer import time_bursts, time_sustained
 
 import jaxbf16
 
 
-def measure(case: Case, seconds: float) -> list[Row]:
-    timings = time_sustained(case.contenders, seconds, case.turn)
+def measure(case: Case, load: Load, seconds: float) -> list[Row]:
+    if load == "burst":
+        timings = time_bursts(case.contenders)
+    else:
+        timings = time_sustained(case.contenders, seconds, case.turn)
     pairs = list(zip(case.contenders, timings, strict=True))
     rates = [contender.work / timing.seconds / 1e12 for contender, timing in pairs]
     return [
@@ -26,7 +30,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder")
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each contender of a case")
+    parser.add_argument(
+        "--seconds", type=float, default=1.5, help="of sustained load for a contender"
+    )
     parser.add_argument("--shrink", type=int, default=1, help="divide every axis, for a trial")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
@@ -44,14 +50,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, sustained"
+    title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(title)
-    results = {}
+    results: dict[str, list[Row]] = {}
     for suite in arguments.suites or SUITES:
-        cases = SUITES[suite](Sizes(arguments.shrink))
-        rows = [row for case in cases for row in measure(case, arguments.seconds)]
-        print(f"\n{suite}\n{table(rows)}", flush=True)
-        results[suite] = rows
+        tables: dict[str, list[Row]] = {}
+        for case in SUITES[suite](Sizes(arguments.shrink)):
+            for load in case.loads:
+                tables.setdefault(f"{suite}, {load}", []).extend(
+                    measure(case, load, arguments.seconds)
+                )
+        for name, rows in tables.items():
+            print(f"\n{name}\n{table(rows)}", flush=True)
+        results |= tables
 
     record = {
         "setting": title,

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 WARM_UP_SECONDS = 1.0  # A GPU's clocks settle lower after about this long under load.
+BURST_SECONDS, REST_SECONDS, BURSTS = 0.004, 0.02, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    seconds: float  # For one run: the mean over turns.
-    error: float  # The standard error of that mean, relative to it.
+    seconds: float  # For one run: the mean or median over turns.
+    error: float  # The standard error of the mean, relative to that.
 
 
 def seconds_per_launch(contender: Contender, launches: int) -> float:
@@ -48,13 +49,33 @@ def seconds_per_launch(contender: Contender, launches: int) -> float:
     return (time.perf_counter() - start) / launches
 
 
+def launches_in(contender: Contender, seconds: float) -> int:
+    seconds_per_launch(contender, 1)  # Compiles.
+    return max(1, round(seconds / seconds_per_launch(contender, 3)))
+
+
+def summarized(rounds: Sequence[Sequence[float]], centre: Callable[..., Any]) -> list[Timing]:
+    centres, errors = centre(rounds, axis=0), np.std(rounds, axis=0, ddof=1) / np.sqrt(len(rounds))
+    return [
+        Timing(seconds, error / seconds) for seconds, error in zip(centres, errors, strict=True)
+    ]
+
+
+def time_bursts(contenders: Sequence[Contender]) -> list[Timing]:
+    """The median of short turns, each after a rest, so that the power limit has no time to act."""
+    launches = [launches_in(contender, BURST_SECONDS) for contender in contenders]
+
+    def burst(contender: Contender, count: int) -> float:
+        time.sleep(REST_SECONDS)
+        return seconds_per_launch(contender, count) / contender.runs
+
+    return summarized([list(map(burst, contenders, launches)) for _ in range(BURSTS)], np.median)
+
+
 def time_sustained(contenders: Sequence[Contender], seconds: float, turn: float) -> list[Timing]:
     """Keeps the device busy for `seconds` with each contender, in turns of about `turn` seconds."""
     turn = min(turn, seconds / 2)
-    launches = []
-    for contender in contenders:
-        seconds_per_launch(contender, 1)  # Compiles.
-        launches.append(max(1, round(turn / seconds_per_launch(contender, 3))))
+    launches = [launches_in(contender, turn) for contender in contenders]
 
     # Each turn inherits the heat of the one before, so every contender follows every other.
     orders = itertools.cycle(itertools.permutations(range(len(contenders))))
@@ -66,6 +87,4 @@ def time_sustained(contenders: Sequence[Contender], seconds: float, turn: float)
     warm_at = time.perf_counter() + min(WARM_UP_SECONDS, seconds)
     while time.perf_counter() < warm_at:
         one_round()
-    rounds = np.array([one_round() for _ in range(round(seconds / turn))])
-    means, errors = rounds.mean(axis=0), rounds.std(axis=0, ddof=1) / np.sqrt(len(rounds))
-    return [Timing(mean, error / mean) for mean, error in zip(means, errors, strict=True)]
+    return summarized([one_round() for _ in range(round(seconds / turn))], np.mean)

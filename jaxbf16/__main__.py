@@ -62,8 +62,8 @@ def report(device: Device) -> bool:
     found = jaxbf16.capabilities(device)
     print(f"\n{device} ({device.device_kind}), bf16: {'yes' if found.bf16 else 'no'}")
     for op in (Quantize, Fp8Gemm, Bf16Gemm, Split):
-        backend = op.native_backends[0] if found.fp8_gemm else "xla"
-        print(f"  {op.name:<10} {backend:<9} {found.why or 'the fastest on a Hopper GPU'}")
+        backend = " or ".join(op.native_backends) if found.fp8_gemm else "xla"
+        print(f"  {op.name:<10} {backend:<17} {found.why or 'the fastest on a Hopper GPU'}")
     with jax.default_device(device):
         checks = list(errors_and_bounds())
     for name, error, bound in checks:

@@ -102,7 +102,7 @@ def main():
     ]:
         programs[name] = check_sharded(fn, mesh, specs, inputs, expected)
 
-    gemms = {name: text.count('"jaxbf16_fp8_gemm"') for name, text in programs.items()}
+    gemms = {name: text.count('"jaxbf16_fp8_gemm') for name, text in programs.items()}
     report = {"gemms": gemms, **sum_errors(auto, count, rng)}
     print("report", json.dumps(report))
 

@@ -41,7 +41,9 @@ def kernel_backend(request):
     return request.param
 
 
-@pytest.fixture(params=["xla", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["xla", *(pytest.param(b, marks=pytest.mark.gpu) for b in ("cuda", "cublaslt"))]
+)
 def gemm_backend(request):
     return request.param
 

@@ -17,7 +17,8 @@ def lowered_for_cuda(fn, *args):
 
 
 def custom_calls(text, op):
-    return [line for line in text.splitlines() if f"custom_call @jaxbf16_{op}(" in line]
+    """Those whose target starts with `op`."""
+    return [line for line in text.splitlines() if f"custom_call @jaxbf16_{op}" in line]
 
 
 def compiled_opcodes(fn, *args):

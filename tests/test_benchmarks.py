@@ -47,7 +47,9 @@ def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
         f"--out={tmp_path}",
     ]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    copy, *others = json.loads((tmp_path / "results.json").read_text())["suites"]["quantize"]
+    copy, *others = json.loads((tmp_path / "results.json").read_text())["suites"][
+        "quantize, sustained"
+    ]
     assert (copy["contender"], copy["relative"]) == ("copy", 1)
     assert all(row["contender"] in printed for row in others)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

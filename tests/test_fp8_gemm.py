@@ -1,5 +1,6 @@
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +44,10 @@ def call_in_numpy_terms(a, b, epilogue, sm_count):
     return epilogue._replace(bias=None if epilogue.bias is None else epilogue.bias[None])(product)
 
 
-@pytest.fixture(params=["xla", "recast", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+NATIVE = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cublaslt")]
+
+
+@pytest.fixture(params=["xla", "recast", *NATIVE])
 def gemm(request, monkeypatch):
     """`fp8_gemm` on each back end. "recast" runs all of the cuBLASLt one but the custom call."""
     if request.param != "recast":
@@ -183,15 +187,16 @@ def test_vmap_with_a_shared_operand_is_one_gemm(axes, shape, rng):
     batches = [() if axis is None else (3,) for axis in axes]
     text = lowered_for_cuda(jax.vmap(fp8_gemm, axes), *operands(rng, 64, 256, 128, batches=batches))
     [call] = custom_calls(text, "fp8_gemm")
-    assert f"-> (tensor<{shape}xbf16>" in call
+    assert f"tensor<{shape}xbf16>" in call.split("->")[-1]
 
 
-def test_accumulate_gives_its_buffer_to_the_result(rng):
+@pytest.mark.parametrize("backend", ["cuda", "cublaslt"])
+def test_accumulate_gives_its_buffer_to_the_result(backend, rng):
     def fn(a, b, total):
-        return fp8_gemm(a, b, out_dtype=F32, accumulate=total)
+        return fp8_gemm(a, b, out_dtype=F32, accumulate=total, backend=backend)
 
     text = lowered_for_cuda(fn, *operands(rng, 64, 128, 128), jnp.zeros((64, 128)))
-    assert "output_tuple_indices = [0], operand_index = 4" in text
+    assert re.search(r"output_tuple_indices = \[0?\], operand_index = 4", text)
 
 
 def test_accumulate_is_left_as_it_was(gemm, rng):
@@ -225,7 +230,7 @@ def test_nan_scale_reaches_only_what_depends_on_it(gemm, activation, rng):
 @pytest.mark.parametrize("b_block", [ROW, TILE])
 def test_deterministic(gemm, b_block, rng):
     a, b = jax.device_put(operands(rng, 8, 256, 8192, (ROW, b_block)))
-    assert len({np.asarray(gemm(a, b, out_dtype=F32)).tobytes() for _ in range(20)}) == 1
+    assert len({np.asarray(gemm(a, b, out_dtype=F32)).tobytes() for _ in range(100)}) == 1
 
 
 def ones(*shape, block=ROW):

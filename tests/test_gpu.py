@@ -42,9 +42,12 @@ def test_aligned_training_is_custom_calls_alone(wgrad, subscripts, shapes):
     assert work(both, *(Array(shape, BF16) for shape in shapes)) == ["custom-call"] * 6
 
 
-def test_a_stored_weight_is_not_copied():
-    x, w = Array((2, 64, 640), BF16), Quantized(Array((896, 640), E4M3), Array((7, 5), F32), TILE)
-    assert work(lambda x, w: matmul(x, w.mT), x, w) == ["custom-call"] * 2
+@pytest.mark.parametrize(
+    ("tokens", "calls"), [((1, 1), 1), ((3, 5), 1), ((2, 64), 1), ((2, 65), 2)]
+)
+def test_a_stored_weight_is_not_copied(tokens, calls):
+    x, w = Array((*tokens, 640), BF16), Quantized(Array((896, 640), E4M3), Array((7, 5), F32), TILE)
+    assert work(lambda x, w: matmul(x, w.mT), x, w) == ["custom-call"] * calls
 
 
 def test_stored_weights_are_not_transposed_under_scan():
@@ -139,6 +142,27 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             [((1, 3, 3), BF16), ((256,), np.uint8)],
             GEMM,
             "multiples of 4, 8 and 16, got 3, 3 and 128",
+        ),
+        (
+            "fp8_gemm_cuda",
+            [((1, 3, 100), E4M3), ((1, 3, 1), F32)] * 2,
+            [((1, 3, 3), BF16)],
+            GEMM,
+            "K a multiple of 16, got 3, 3 and 100",
+        ),
+        (
+            "fp8_gemm_cuda",
+            [((1, 3, 128), E4M3), ((1, 3, 1), F32)] * 2,
+            [((1, 3, 3), BF16)],
+            GEMM | {"has_bias": True},
+            "needs 1 addends, got 0",
+        ),
+        (
+            "fp8_gemm_quantizing",
+            [((1, 3, 128), np.int32), ((1, 8, 128), E4M3), ((1, 1, 1), F32)],
+            [((1, 3, 8), BF16), ((1, 3, 128), E4M3), ((1, 3, 1), F32)],
+            {"power_of_two": True},
+            "x must have a dtype in",
         ),
         ("quantize", [((1, 8, 8), np.int32)], [((1,), F32)], QUANTIZE, "x must have a dtype in"),
         ("quantize", [((1, 8, 8), F32)], [((1, 8, 8), E4M3)], QUANTIZE, "needs 2 results, got 1"),

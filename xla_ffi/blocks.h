@@ -5,8 +5,6 @@
 
 #include <cstdint>
 
-#include "xla/ffi/api/ffi.h"
-
 namespace jaxbf16 {
 
 inline constexpr int kBlock = 128;
@@ -30,5 +28,3 @@ __host__ __device__ constexpr int64_t ScaleColumns(Blocking blocking, int64_t co
 }
 
 }  // namespace jaxbf16
-
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxbf16::Blocking);

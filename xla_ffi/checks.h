@@ -11,7 +11,10 @@
 #include <string_view>
 #include <vector>
 
+#include "blocks.h"
 #include "xla/ffi/api/ffi.h"
+
+XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxbf16::Blocking);
 
 #define RETURN_IF_ERROR(expression)                                          \
   do {                                                                       \

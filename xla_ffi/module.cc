@@ -6,21 +6,38 @@
 #include <nanobind/stl/vector.h>
 
 #include "cublaslt.h"
+#include "gemm/plan.h"
 #include "handlers.h"
 
 namespace nb = nanobind;
+
+// For tests: the tile's rows, columns and `column_scales`, and then the fields of the plan.
+static std::array<int, 7> GemmPlan(int batch, int m, int n, int k, int a_blocking, int b_blocking,
+                                   bool float32, int multiprocessors) {
+  using namespace jaxbf16;
+  gemm::Problem problem{batch, m, n, k};
+  problem.a.blocking = Blocking{a_blocking}, problem.b.blocking = Blocking{b_blocking};
+  problem.out.type = float32 ? gemm::Type::kF32 : gemm::Type::kBf16;
+  const gemm::Plan plan = gemm::Choose(problem, multiprocessors);
+  const gemm::Shape& shape = gemm::kShapes[plan.shape];
+  return {shape.rows,  shape.columns, shape.column_scales, plan.swapped,
+          plan.paired, plan.splits,   plan.clusters};
+}
 
 NB_MODULE(_native, module) {
   module.attr("jaxlib_version") = JAXLIB_VERSION;
   module.def("cublaslt_version", [] { return cublasLtGetVersion(); });
   module.def("cached_plans", jaxbf16::cublaslt::CachedPlans);
+  module.def("gemm_plan", GemmPlan);
   module.def("handlers", [] {
     const auto capsule = [](XLA_FFI_Handler* handler) {
       return nb::capsule(reinterpret_cast<void*>(handler));
     };
     nb::dict handlers;
     handlers["jaxbf16_bf16_gemm"] = capsule(Jaxbf16Bf16Gemm);
-    handlers["jaxbf16_fp8_gemm"] = capsule(Jaxbf16Fp8Gemm);
+    handlers["jaxbf16_fp8_gemm"] = capsule(Jaxbf16Fp8GemmCublaslt);
+    handlers["jaxbf16_fp8_gemm_cuda"] = capsule(Jaxbf16Fp8GemmCuda);
+    handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
     handlers["jaxbf16_quantize"] = capsule(Jaxbf16Quantize);
     handlers["jaxbf16_split"] = capsule(Jaxbf16Split);
     return handlers;

@@ -68,14 +68,18 @@ ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
     return Invalid("quantize: needs ", next, " results, got ", results.size());
   }
   if (tiles == 0) return ffi::Error::Success();
-
-  const auto kernel =
-      e5m2 ? KernelFor<__NV_E5M2>(x.element_type()) : KernelFor<__NV_E4M3>(x.element_type());
-  kernel<<<tiles, quantize::kThreads, 0, stream>>>(problem);
-  return CheckCuda("quantize", cudaGetLastError());
+  return quantize::Launch(problem, shape[0], x.element_type(), e5m2, stream);
 }
 
 }  // namespace
+
+ffi::Error quantize::Launch(const Problem& problem, int64_t matrices, ffi::DataType input,
+                            bool e5m2, cudaStream_t stream) {
+  const auto kernel = e5m2 ? KernelFor<__NV_E5M2>(input) : KernelFor<__NV_E4M3>(input);
+  kernel<<<matrices * problem.row_tiles * problem.column_tiles, kThreads, 0, stream>>>(problem);
+  return CheckCuda("quantize", cudaGetLastError());
+}
+
 }  // namespace jaxbf16
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Quantize, jaxbf16::Quantize,

@@ -4,93 +4,18 @@
 // threads keeps an 8x8 patch in registers from the load to the last store.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda_fp8.h>
-
-#include <cfloat>
-
-#include "blocks.h"
+#include "fp8.cuh"
+#include "quantize.h"
 
 namespace jaxbf16::quantize {
 
-inline constexpr int kPatch = 8;
+using namespace fp8;
+
+inline constexpr int kPatch = kOctet;
 inline constexpr int kPatches = kBlock / kPatch;  // Along one side of a tile.
 inline constexpr int kThreads = kPatches * kPatches;
 inline constexpr int kWarp = 32;
 static_assert(kThreads == 2 * kBlock, "one thread finishes each row, and one each column");
-
-// Scales are laid out for the GEMM: those of 1x128 blocks column-major, those of 128x1 blocks
-// row-major, and those of tiles like their values.
-struct Output {
-  Blocking blocking = Blocking::kNone;
-  uint8_t* values = nullptr;
-  float* scales = nullptr;
-};
-
-struct Problem {
-  const void* x;
-  int64_t rows, columns;
-  uint32_t row_tiles, column_tiles;
-  Output row_major, column_major;
-  bool power_of_two;
-};
-
-// Inputs are handled in pairs (__nv_bfloat162, __half2 or float2): one instruction serves two.
-template <typename Pair>
-struct alignas(16) PatchRow {
-  Pair pairs[kPatch / 2];
-};
-
-template <typename Pair>
-__device__ Pair MaxMagnitude(Pair a, Pair b) {
-  return __hmax2_nan(__habs2(a), __habs2(b));
-}
-
-// As integers, the bits of magnitudes keep their order, with NaN above all.
-__device__ inline uint32_t MagnitudeBits(float x) { return __float_as_uint(x) & 0x7fffffff; }
-
-__device__ inline float2 MaxMagnitude(float2 a, float2 b) {
-  return {__uint_as_float(max(MagnitudeBits(a.x), MagnitudeBits(b.x))),
-          __uint_as_float(max(MagnitudeBits(a.y), MagnitudeBits(b.y)))};
-}
-
-__device__ inline float2 Widen(__nv_bfloat162 pair) { return __bfloat1622float2(pair); }
-__device__ inline float2 Widen(__half2 pair) { return __half22float2(pair); }
-__device__ inline float2 Widen(float2 pair) { return pair; }
-
-struct Scale {
-  float value, inverse;
-};
-
-template <__nv_fp8_interpretation_t kFormat>
-__device__ Scale ScaleFor(uint32_t amax_bits, bool power_of_two) {
-  constexpr int kTopExponent = kFormat == __NV_E4M3 ? 8 : 15;
-  constexpr float kTop = 1.75f * (1 << kTopExponent);
-  if (amax_bits >= 0x7f800000) return {__uint_as_float(0x7fc00000), __uint_as_float(0x7fc00000)};
-  if (power_of_two) {
-    // The addition carries into the exponent just when the significand is over 1.75.
-    const int exponent = max(static_cast<int>((amax_bits + 0x1fffff) >> 23) - kTopExponent, 1);
-    return {__int_as_float(exponent << 23), __int_as_float((254 - exponent) << 23)};
-  }
-  const float scale = fmaxf(__uint_as_float(amax_bits) * (1 / kTop), FLT_MIN);
-  return {scale, __frcp_rn(scale)};
-}
-
-// Subnormal inputs count as zero, as they do for XLA on a CPU.
-__device__ inline float MultiplyFlushed(float x, float y) {
-  float product;
-  asm("mul.rn.ftz.f32 %0, %1, %2;" : "=f"(product) : "f"(x), "f"(y));
-  return product;
-}
-
-template <__nv_fp8_interpretation_t kFormat>
-__device__ uint2 Encode(const float (&scaled)[kPatch]) {
-  const auto two = [&](int i) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({scaled[i], scaled[i + 1]}, __NV_SATFINITE, kFormat);
-  };
-  return {two(0) | two(2) << 16, two(4) | two(6) << 16};
-}
 
 // The part of a row-major matrix from a patch's corner on. `rows` and `columns` count what is left.
 template <typename T>
@@ -113,16 +38,11 @@ struct Window {
 
 // Elements past the edge read as zero, which changes no maximum.
 template <typename Pair, typename T>
-__device__ void Load(Window<const T> from, PatchRow<Pair> (&patch)[kPatch]) {
-  if (from.WholeAndAligned(alignof(PatchRow<Pair>))) {
+__device__ void Load(Window<const T> from, Octet<Pair> (&patch)[kPatch]) {
+  if (from.WholeAndAligned(alignof(Octet<Pair>))) {
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) {
-      const auto* source = reinterpret_cast<const uint4*>(from.corner + i * from.stride);
-#pragma unroll
-      for (int v = 0; v < sizeof(patch[i]) / sizeof(uint4); ++v) {
-        const uint4 bits = __ldg(source + v);
-        memcpy(reinterpret_cast<uint4*>(&patch[i]) + v, &bits, sizeof bits);
-      }
+      patch[i] = fp8::Load(reinterpret_cast<const Octet<Pair>*>(from.corner + i * from.stride));
     }
     return;
   }
@@ -162,18 +82,13 @@ struct alignas(16) Shared {
 };
 
 template <typename Pair>
-__device__ void WriteRowMaxima(const PatchRow<Pair> (&patch)[kPatch], uint32_t* maxima) {
+__device__ void WriteRowMaxima(const Octet<Pair> (&patch)[kPatch], uint32_t* maxima) {
 #pragma unroll
-  for (int i = 0; i < kPatch; ++i) {
-    const Pair* pairs = patch[i].pairs;
-    const float2 amax =
-        Widen(MaxMagnitude(MaxMagnitude(pairs[0], pairs[1]), MaxMagnitude(pairs[2], pairs[3])));
-    maxima[i] = max(MagnitudeBits(amax.x), MagnitudeBits(amax.y));
-  }
+  for (int i = 0; i < kPatch; ++i) maxima[i] = MagnitudeBits(MaxMagnitude(patch[i]));
 }
 
 template <typename Pair>
-__device__ void WriteColumnMaxima(const PatchRow<Pair> (&patch)[kPatch], uint32_t* maxima) {
+__device__ void WriteColumnMaxima(const Octet<Pair> (&patch)[kPatch], uint32_t* maxima) {
 #pragma unroll
   for (int j = 0; j < kPatch / 2; ++j) {
     Pair amax = patch[0].pairs[j];
@@ -186,7 +101,7 @@ __device__ void WriteColumnMaxima(const PatchRow<Pair> (&patch)[kPatch], uint32_
 
 // Encodes the patch's rows, or with kTransposed its columns. `inverse(i, j)` scales an element.
 template <__nv_fp8_interpretation_t kFormat, bool kTransposed, typename Pair, typename Inverse>
-__device__ void EncodePatch(const PatchRow<Pair> (&patch)[kPatch], Inverse inverse,
+__device__ void EncodePatch(const Octet<Pair> (&patch)[kPatch], Inverse inverse,
                             uint2 (&bytes)[kPatch]) {
 #pragma unroll
   for (int line = 0; line < kPatch; ++line) {
@@ -209,6 +124,7 @@ template <typename Pair, __nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const Problem p) {
   using T = decltype(Pair::x);
   __shared__ Shared shared;
+  if (p.starts_next) cudaTriggerProgrammaticLaunchCompletion();
 
   const uint32_t tiles = p.row_tiles * p.column_tiles;
   const int64_t matrix = blockIdx.x / tiles;
@@ -219,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const 
   const int down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
   const int row = down * kPatch, column = across * kPatch;
 
-  PatchRow<Pair> patch[kPatch];
+  Octet<Pair> patch[kPatch];
   Load(Window(static_cast<const T*>(p.x) + offset, p.rows, p.columns, top + row, left + column),
        patch);
 

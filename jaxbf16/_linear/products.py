@@ -19,6 +19,7 @@ from jaxbf16._linear.weight_gradient import (
 from jaxbf16._linear.weight_product import WeightProduct
 from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
 from jaxbf16._ops.checks import DType
+from jaxbf16._ops.cuda_gemm import FEW_ROWS
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Block, Quantized
@@ -70,7 +71,9 @@ class Linear:
 
         rows: Quantized | jax.Array
         saved_x: ByToken | jax.Array | None
-        if not for_dw:
+        if not for_dw and math.prod(x.shape[-token_ndim - 1 : -1]) <= FEW_ROWS:
+            rows, saved_x = x, None  # The product quantizes so few tokens as it goes.
+        elif not for_dw:
             [rows], saved_x = quantizer(recipe, dtype, ROW).apply(x), None
         elif recipe.wgrad == "bf16":
             rows, saved_x = x, x.astype(jnp.bfloat16)

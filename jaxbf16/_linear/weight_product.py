@@ -1,16 +1,18 @@
 """The product of tokens with an FP8 weight: the forward pass, and dx."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxbf16._ops import cuda_gemm
 from jaxbf16._ops.checks import DType
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantize import Quantize
-from jaxbf16._ops.quantized import ROW, TILE
+from jaxbf16._ops.quantized import ROW, TILE, Quantized
 from jaxbf16._ops.sharding.plan import Signature
 
 
@@ -44,11 +46,28 @@ class WeightProduct(Product):
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         rows = self.quantizer(operands[0]) if self.quantizer else operands[:2]
-        w = [operands[-2].view(self.w_dtype), operands[-1]]
-        w = [_over_tokens(a.mT if self.swapped else a, self.token_ndim) for a in w]
+        w = [_over_tokens(a, self.token_ndim) for a in jax.tree.leaves(self._weight(operands))]
         return Fp8Gemm(self.backend, Output(self.output.dtype), (ROW, TILE))(*rows, *w)
 
-    native = xla  # `Fp8Gemm` follows the back end that was chosen.
+    def native(self, *operands: jax.Array) -> list[jax.Array]:
+        x, w = operands[0], self._weight(operands)
+        batch = w.shape[:-2]
+        # A weight that is shared along a batch axis makes more tokens of it.
+        shared = next((i for i in range(len(batch)) if math.prod(batch[i:]) == 1), len(batch))
+        tokens = math.prod(x.shape[shared:-1])
+        stacks = x.shape[:shared] == batch[:shared] and w.scales.shape[:-2] == batch
+        few = stacks and tokens <= cuda_gemm.FEW_ROWS
+        if not (self.quantizer and few) or self.backend == "cublaslt":
+            return self.xla(*operands)  # `Fp8Gemm` follows the back end that was chosen.
+        w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), w)
+        stacked = x.reshape(-1, tokens, x.shape[-1])
+        y = cuda_gemm.quantize_and_multiply(self.quantizer, stacked, w, self.output.dtype)
+        return [y.reshape(*x.shape[:-1], -1)]
+
+    def _weight(self, operands: tuple[jax.Array, ...]) -> Quantized:
+        """As `[*batch, N, K]`."""
+        w = Quantized(operands[-2].view(self.w_dtype), operands[-1], TILE)
+        return w.mT if self.swapped else w
 
 
 def token_labels(token_ndim: int) -> list[str]:

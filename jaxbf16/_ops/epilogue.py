@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxbf16._ops.checks import DType
 
@@ -19,7 +20,7 @@ class Epilogue(NamedTuple):
     def __call__(self, product: jax.Array) -> jax.Array:
         total = product.astype(jnp.float32)
         if self.bias is not None:
-            total += self.bias[..., None, :].astype(jnp.float32)
+            total += lax.broadcast_to_rank(self.bias[..., None, :], total.ndim).astype(jnp.float32)
         if self.accumulate is not None:
             total += self.accumulate.astype(jnp.float32)
         return (jax.nn.gelu(total, approximate=True) if self.gelu else total).astype(self.dtype)

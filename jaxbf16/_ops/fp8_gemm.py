@@ -10,13 +10,14 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbf16._ops import cublaslt
+from jaxbf16._ops import cublaslt, cuda_gemm
 from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, check_positive_int, product_shape
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.epilogue import Epilogue
 from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantized import ROW, TILE, Block, Quantized, check_quantized
 from jaxbf16._ops.sharding.plan import Plan, Signature
+from jaxbf16._ops.stacking import stacked_product
 from jaxbf16._runtime.backends import Backend, check_backend
 
 
@@ -42,8 +43,9 @@ def fp8_gemm(
         bias: `[N]`, in any float dtype. It is not rounded to `out_dtype` first.
         activation: None, or "gelu" for its tanh form.
         accumulate: Has the result's shape and dtype. Its buffer is reused for the result.
-        sm_count: How many multiprocessors to aim for, to leave room for communication.
-        backend: "auto", "xla" or "cublaslt".
+        sm_count: How many multiprocessors to use, to leave room for communication. It is a limit
+            for "cuda", and a hint to "cublaslt".
+        backend: "cuda" for our kernel, "cublaslt", "xla", or "auto" to choose by shape.
 
     >>> from jaxbf16 import quantize
     >>> fp8_gemm(quantize(jnp.ones((1, 256))), quantize(jnp.ones((2, 256)), (128, 128)))
@@ -93,7 +95,7 @@ class Fp8Gemm(Product):
     """Takes a's values and scales, b's, and then the bias and the accumulator if it has them."""
 
     name = "fp8_gemm"
-    native_backends = ("cublaslt",)
+    native_backends = ("cuda", "cublaslt")
 
     blocks: tuple[Block, Block]
     has_bias: bool = False
@@ -132,4 +134,12 @@ class Fp8Gemm(Product):
         return [epilogue(jnp.matmul(decode(a), decode(b).mT, precision=lax.Precision.HIGHEST))]
 
     def native(self, *operands: jax.Array) -> list[jax.Array]:
-        return [cublaslt.fp8_gemm(*self._unpack(*operands), sm_count=self.sm_count)]
+        return [stacked_product(self._stacked, *self._unpack(*operands))]
+
+    def _stacked(self, a: Quantized, b: Quantized, epilogue: Epilogue) -> jax.Array:
+        ours = (
+            cuda_gemm.is_faster(a, b, epilogue)
+            if self.backend == "auto"
+            else self.backend == "cuda"
+        )
+        return (cuda_gemm if ours else cublaslt).fp8_gemm(a, b, epilogue, self.sm_count)

@@ -67,7 +67,7 @@ class Op(abc.ABC):
         raise NotImplementedError(self.name)
 
     def local(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        """Runs on one device, once `backend` has been chosen."""
+        """Runs on one device, once it is known whether `backend` is "xla"."""
         return (self.xla if self.backend == "xla" else self.native)(*operands)
 
     def on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -73,6 +73,12 @@ def spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
     return repeated[..., : shape[-2], : shape[-1]]
 
 
+def in_row_blocks(q: Quantized) -> Quantized:
+    if q.block == ROW:
+        return q
+    return Quantized(q.values, spread(q.scales, COLUMN, scales_shape(q.shape, ROW)), ROW)
+
+
 def blocking_code(block: Block | None) -> np.int32:
     """The handlers' name for a block shape: `Blocking` in xla_ffi/blocks.h."""
     return np.int32((None, *BLOCKS).index(block))

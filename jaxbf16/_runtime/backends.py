@@ -32,12 +32,12 @@ def _why_no_kernels_on(platform: str) -> str:
 
 
 def choose(op: str, requested: Backend, native: Sequence[Backend], platform: str) -> Backend:
-    """Resolves `requested` for `platform`. `native` lists the op's custom calls, fastest first."""
+    """Resolves `requested` for `platform`. An op with several `native` ones may get "auto" back."""
     if requested == "xla" or not native:
         return "xla"
     obstacle = _why_no_kernels_on(platform)
     if not obstacle:
-        return native[0] if requested == "auto" else requested
+        return native[0] if requested == "auto" and len(native) == 1 else requested
     if requested != "auto":
         raise ValueError(
             f'{op}: the {requested!r} back end cannot serve: {obstacle}. Use backend="xla" or '

@@ -1,12 +1,10 @@
-// out[G, M, N] = a[G, M, K] @ b[G, N, K].mT on blockwise FP8 operands, through cuBLASLt.
+// The handler of `fp8_gemm` on the "cublaslt" back end.
 //
-// Scales of 1x128 blocks are column-major in each batch; all else is row-major.
 // jaxbf16/_ops/cublaslt.py recasts as such a call whatever cuBLASLt would refuse.
 #include <memory>
 
-#include "blocks.h"
-#include "checks.h"
 #include "cublaslt.h"
+#include "fp8_gemm.h"
 #include "handlers.h"
 
 namespace jaxbf16 {
@@ -28,16 +26,6 @@ cudaDataType CudaType(ffi::DataType type) {
     default:
       return CUDA_R_32F;
   }
-}
-
-ffi::Error CheckOperand(std::string_view name, ffi::AnyBuffer values, ffi::AnyBuffer scales,
-                        Blocking blocking, int64_t batch, int64_t rows, int64_t k) {
-  if (blocking != Blocking::kRow && blocking != Blocking::kTile) {
-    return Invalid(name, " must be in 1x128 or 128x128 blocks");
-  }
-  RETURN_IF_ERROR(CheckBuffer(name, values, {ffi::F8E4M3FN, ffi::F8E5M2}, {batch, rows, k}));
-  return CheckBuffer(Concat(name, ".scales"), scales, {ffi::F32},
-                     {batch, ScaleRows(blocking, rows), CeilDiv(k, kBlock)});
 }
 
 // Takes `size` aligned bytes from the front of the workspace.
@@ -91,38 +79,20 @@ ffi::Error Prepare(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocki
   return CheckCuda("fp8_gemm", cudaGetLastError());
 }
 
-// Checks the next of the optional operands, and gives its data.
-ffi::Error TakeAddend(std::string_view name, const ffi::RemainingArgs& addends, size_t index,
-                      ffi::DataType type, const Shape& shape, const std::byte*& data) {
-  const auto addend = addends.get<ffi::AnyBuffer>(index);
-  if (addend.has_error()) return Invalid(name, " is missing");
-  data = static_cast<const std::byte*>(addend->untyped_data());
-  return CheckBuffer(name, *addend, {type}, shape);
-}
-
-// `addends` holds the bias if `has_bias`, and then the accumulator if `accumulates`.
 ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::AnyBuffer a_scales,
                    ffi::AnyBuffer b, ffi::AnyBuffer b_scales, ffi::RemainingArgs addends,
                    ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> scratch,
                    Blocking a_blocking, Blocking b_blocking, bool has_bias, bool accumulates,
                    bool gelu, int64_t sm_count) {
-  RETURN_IF_ERROR(CheckHopper("fp8_gemm", device));
-  RETURN_IF_ERROR(CheckRank("fp8_gemm: a", a, 3));
-  RETURN_IF_ERROR(CheckRank("fp8_gemm: b", b, 3));
-  const int64_t batch = a.dimensions()[0], m = a.dimensions()[1], k = a.dimensions()[2];
-  const int64_t n = b.dimensions()[1];
+  GemmSizes sizes;
+  RETURN_IF_ERROR(CheckProduct(device, a, b, b_scales, b_blocking, *out, sizes));
+  const auto [batch, m, n, k] = sizes;
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", a, a_scales, a_blocking, batch, m, k));
-  RETURN_IF_ERROR(CheckOperand("fp8_gemm: b", b, b_scales, b_blocking, batch, n, k));
-  RETURN_IF_ERROR(
-      CheckBuffer("fp8_gemm: the result", *out, {ffi::BF16, ffi::F16, ffi::F32}, {batch, m, n}));
   const ffi::DataType out_type = out->element_type();
   const ffi::DataType bias_type = out_type == ffi::F16 ? ffi::F16 : ffi::BF16;
-  const std::byte *bias = nullptr, *addend = nullptr;
-  if (has_bias) RETURN_IF_ERROR(TakeAddend("fp8_gemm: bias", addends, 0, bias_type, {n}, bias));
-  if (accumulates) {
-    RETURN_IF_ERROR(
-        TakeAddend("fp8_gemm: accumulate", addends, has_bias, out_type, {batch, m, n}, addend));
-  }
+  Addends found;
+  RETURN_IF_ERROR(TakeAddends(addends, has_bias, {bias_type}, accumulates, *out, found));
+  const auto* addend = static_cast<const std::byte*>(found.accumulator);
   if (batch * m * n * k == 0 || m % 4 != 0 || n % 8 != 0 || k % 16 != 0) {
     return Invalid("fp8_gemm: M, N and K must be positive multiples of 4, 8 and 16, got ", m, ", ",
                    n, " and ", k, " in a batch of ", batch);
@@ -136,10 +106,8 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
   void* aligned;
   RETURN_IF_ERROR(Take(workspace, 0, aligned));
 
-  int multiprocessors = 0;
-  RETURN_IF_ERROR(
-      CheckCuda("fp8_gemm",
-                cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device)));
+  int multiprocessors;
+  RETURN_IF_ERROR(CountMultiprocessors(device, multiprocessors));
   const int32_t sm_target = std::clamp<int64_t>(sm_count, 0, multiprocessors);
 
   // cuBLASLt has no batched form of the blockwise product.
@@ -153,7 +121,7 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
                               .out = static_cast<std::byte*>(out->untyped_data()) + offset,
                               .out_type = CudaType(out_type),
                               .addend = addend ? addend + offset : nullptr,
-                              .bias = bias,
+                              .bias = found.bias,
                               .bias_type = CudaType(bias_type),
                               .gelu = gelu,
                               .sm_count = sm_target};
@@ -165,7 +133,7 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
 }  // namespace
 }  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8Gemm, jaxbf16::Fp8Gemm,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8GemmCublaslt, jaxbf16::Fp8Gemm,
                               xla::ffi::Ffi::Bind()
                                   .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
                                   .Ctx<xla::ffi::DeviceOrdinal>()

@@ -1,0 +1,61 @@
+"""What a case is made of. Its first contender is its baseline."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from timer import Contender
+
+Load = Literal["burst", "sustained"]
+
+ROW, COLUMN, TILE = (1, 128), (128, 1), (128, 128)
+
+INPUT_SETS = 4  # Runs rotate through these, so that no run finds its inputs in L2.
+
+# Clocks wander under the power limit. Contenders that draw the same power take short turns, and so
+# share the same clocks. Others need long turns, in which the clocks settle to their own draw.
+SHORT_TURN, LONG_TURN = 0.03, 0.25
+
+
+class Case(NamedTuple):
+    name: str
+    unit: str  # Of work / seconds / 1e12.
+    contenders: list[Contender]
+    turn: float = SHORT_TURN
+    loads: tuple[Load, ...] = ("sustained",)
+
+
+class Sizes(NamedTuple):
+    """Divides every axis by `shrink`, for a trial run on a small device."""
+
+    shrink: int = 1
+
+    def __call__(self, *shape: int) -> tuple[int, ...]:
+        return tuple(size // self.shrink for size in shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    # Zeros draw less power, and so run faster than real data does.
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(jnp.bfloat16)
+
+
+def input_sets(*shapes: tuple[int, ...]) -> list[list[jax.Array]]:
+    return [
+        [normal(i * len(shapes) + j, shape) for j, shape in enumerate(shapes)]
+        for i in range(INPUT_SETS)
+    ]
+
+
+def jitted(name: str, fn: Callable[..., Any], sets: Sequence[Any], work: float) -> Contender:
+    program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
+    compiled = program.lower(sets).compile()
+    use: Any = compiled.memory_analysis()
+    memory = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+    return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)
+
+
+def label(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))

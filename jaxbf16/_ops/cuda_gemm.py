@@ -1,0 +1,53 @@
+"""The "cuda" back end of `fp8_gemm`: our own kernel, and where it is the faster."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from jaxbf16._ops import cublaslt
+from jaxbf16._ops.checks import FLOATS, DType
+from jaxbf16._ops.epilogue import Epilogue
+from jaxbf16._ops.gemm_call import K_MULTIPLE, call, pad_to, padded
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.quantized import BLOCK, COLUMN_MAJOR, ROW, ROW_MAJOR, Quantized
+
+FEW_ROWS = 128  # Up to here, a product costs about as much as reading b.
+WAVE = 132  # The multiprocessors of an H100.
+
+
+def fp8_gemm(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | None) -> jax.Array:
+    if epilogue.bias is not None and epilogue.bias.dtype not in FLOATS:
+        epilogue = epilogue._replace(bias=epilogue.bias.astype(jnp.float32))
+    return call("jaxbf16_fp8_gemm_cuda", a, b, epilogue, sm_count)
+
+
+def quantize_and_multiply(
+    quantizer: Quantize, x: jax.Array, b: Quantized, dtype: DType
+) -> jax.Array:
+    """`x[G, M, K]` in 1x128 blocks times `b[G, N, K].mT` in tiles, as one custom call."""
+    x, b = pad_to(x, 1, 1, K_MULTIPLE), padded(b, 1, K_MULTIPLE)
+    out = jax.ShapeDtypeStruct((*x.shape[:2], b.shape[1]), dtype)
+    scratch = [jax.ShapeDtypeStruct(*result) for result in quantizer.results(x)]
+    return jax.ffi.ffi_call(
+        "jaxbf16_fp8_gemm_quantizing",
+        [out, *scratch],
+        output_layouts=[ROW_MAJOR, ROW_MAJOR, COLUMN_MAJOR],
+    )(x, b.values, b.scales, power_of_two=quantizer.power_of_two)[0]
+
+
+def is_faster(a: Quantized, b: Quantized, epilogue: Epilogue) -> bool:
+    """Than cuBLASLt. This is the rule of "auto", and docs/performance.md has its evidence."""
+    if not cublaslt.takes_as_it_is(a, b, epilogue):
+        return True
+    (_, m, k), n = a.shape, b.shape[1]
+    waves = math.ceil(m / BLOCK) * math.ceil(n / BLOCK) / WAVE
+    if a.block == b.block == ROW:
+        return waves > 3 and k >= 4096
+    if min(m, n) <= FEW_ROWS:
+        return True
+    if epilogue.accumulate is not None:
+        return False
+    if epilogue.bias is not None or epilogue.gelu:
+        return waves < 0.6
+    return not (0.6 < waves <= 1 or 1.5 < waves <= 2)

@@ -1,0 +1,165 @@
+// Takes the sums to the result, through the panels, in as many rounds as those need.
+#pragma once
+
+#include <cuda.h>
+
+#include "finish.cuh"
+#include "main_loop.cuh"
+#include "panels.cuh"
+
+namespace jaxbf16::gemm {
+
+enum class Exit : int32_t {
+  kCopy,     // The copy engine stores the panels, while the next tile is multiplied.
+  kCopyAdd,  // It adds them to a float32 result.
+  kThreads,  // The warpgroup reads them back, and `Finish`es them. This serves any result.
+};
+
+struct Destination {
+  Result result;
+  int m, n;
+  Exit exit;
+  bool transposed;
+
+  __device__ bool in_floats() const { return result.type == Type::kF32 || exit == Exit::kThreads; }
+};
+
+// The thread that hands a warpgroup's panels to the copy engine, and waits in its stead.
+template <typename C, typename Scheduler>
+__device__ void Store(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& map,
+                      const Destination& to, int warpgroup) {
+  const int panels = Squares<C>::kCount << to.in_floats();
+  const int per_round = to.in_floats() ? C::kPanels / 2 * 2 : C::kPanels;
+  const bool adds = to.exit == Exit::kCopyAdd;
+  uint32_t parity = 0;
+  scheduler.ForEachJob([&](const Job& job) {
+    const Tile tile = scheduler.Locate(job);
+    const auto for_panels = [&](int first, int count, auto visit) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        const int2 corner =
+            Squares<C>::Corner(tile, warpgroup, first + i, to.in_floats(), to.transposed);
+        const int32_t at[] = {corner.x, corner.y, tile.batch};
+        visit(at, shared.panels[warpgroup] + i * kPanelBytes);
+      }
+    };
+    if (adds) for_panels(0, panels, [&](auto& at, auto) { PrefetchBox(&map, at); });
+
+#pragma unroll 1
+    for (int first = 0; first < panels; first += per_round, parity ^= 1) {
+      Await(shared.panels_full[warpgroup], parity);
+      for_panels(first, min(per_round, panels - first), [&](auto& at, const uint8_t* from) {
+        if (adds) {
+          ptx::cp_reduce_async_bulk_tensor(ptx::space_global, ptx::space_shared, ptx::op_add, &map,
+                                           at, from);
+        } else {
+          ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
+        }
+        ptx::cp_async_bulk_commit_group();
+        // The copy engine works in order. One panel at a time lets the next tile's loads through.
+        if (!job.is_last) ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+      });
+      ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+      ptx::mbarrier_arrive(&shared.panels_empty[warpgroup]);
+    }
+  });
+}
+
+template <typename Use>
+__device__ void WithConstant(bool flag, Use use) {
+  flag ? use(std::true_type{}) : use(std::false_type{});
+}
+
+// One warpgroup's part.
+template <typename C>
+class Epilogue {
+ public:
+  __device__ Epilogue(Shared<C>& shared, const Destination& to, int warpgroup)
+      : shared_(shared), panels_(shared.panels[warpgroup]), to_(to), warpgroup_(warpgroup) {}
+
+  // Overwrites `sums`. `locate()` gives their tile.
+  template <typename Locate>
+  __device__ void Run(Sums<C>& sums, Locate locate) {
+    to_.in_floats() ? RunInFloats(sums, locate) : RunInHalves(sums);
+  }
+
+ private:
+  using Square = Squares<C>;
+
+  // Only b's rows fill a tile that is narrower than a square.
+  __device__ bool transposed() const { return C::kColumns < kSlab || to_.transposed; }
+
+  __device__ void AwaitPanels() { Await(shared_.panels_empty[warpgroup_], parity_ ^ 1); }
+
+  __device__ void HandOverPanels() {
+    ptx::fence_proxy_async(ptx::space_shared);
+    ptx::mbarrier_arrive(&shared_.panels_full[warpgroup_]);
+    parity_ ^= 1;
+  }
+
+  __device__ void RunInHalves(const Sums<C>& sums) {
+    static_assert(Square::kCount <= C::kPanels, "16-bit results leave in one round");
+    AwaitPanels();
+    WithConstant(transposed(), [&](auto transposed) {
+      WithConstant(to_.result.type == Type::kBf16, [&](auto bf16) {
+#pragma unroll
+        for (int i = 0; i < Square::kCount; ++i) {
+          Square::template StageHalves<decltype(transposed)::value, decltype(bf16)::value>(
+              sums + i * Square::kSums, panels_ + i * kPanelBytes);
+        }
+      });
+    });
+    HandOverPanels();
+  }
+
+  // Moving the sums down after each round lets one copy of this code serve them all.
+  template <typename Locate>
+  __device__ void RunInFloats(Sums<C>& sums, Locate locate) {
+    constexpr int kPerRound = std::min(C::kPanels / 2, Square::kCount);
+    constexpr int kTaken = kPerRound * Square::kSums;
+    static_assert(Square::kCount % kPerRound == 0);
+    const bool by_threads = to_.exit == Exit::kThreads;
+#pragma unroll 1
+    for (int first = 0; first < Square::kCount; first += kPerRound) {
+      by_threads ? SyncWarpgroup(warpgroup_) : AwaitPanels();
+      WithConstant(transposed(), [&](auto transposed) {
+#pragma unroll
+        for (int i = 0; i < kPerRound; ++i) {
+          Square::template StageFloats<decltype(transposed)::value>(sums + i * Square::kSums,
+                                                                    panels_ + 2 * i * kPanelBytes);
+        }
+      });
+#pragma unroll
+      for (int i = kTaken; i < C::kColumns / 2; ++i) sums[i - kTaken] = sums[i];
+      by_threads ? FinishPanels(locate(), 2 * first, 2 * kPerRound) : HandOverPanels();
+    }
+  }
+
+  // A warp takes 16 rows of a panel at a time.
+  __device__ void FinishPanels(const Tile& tile, int first, int count) {
+    constexpr uint32_t kTurnsPerPanel = Square::kWidth / 16;
+    const uint32_t thread = FreshThreadIndex(), lane = thread % kWarp;
+    SyncWarpgroup(warpgroup_);
+#pragma unroll 1
+    for (uint32_t turn = thread / kWarp; turn < count * kTurnsPerPanel; turn += 4) {
+      const int panel = turn / kTurnsPerPanel, row = turn % kTurnsPerPanel * 16 + lane / 8;
+      const uint32_t from = SharedAddress(panels_) + panel * kPanelBytes;
+      float sums[kFinishedRows][4];
+#pragma unroll
+      for (int i = 0; i < kFinishedRows; ++i) {
+        const float4 four = InShared<float4>(from + Swizzled(row + 4 * i, lane % 8));
+        sums[i][0] = four.x, sums[i][1] = four.y, sums[i][2] = four.z, sums[i][3] = four.w;
+      }
+      const int2 corner = Square::Corner(tile, warpgroup_, first + panel, true, transposed());
+      Finish(to_.result, to_.m, to_.n, tile.batch, corner.y + row, corner.x + lane % 8 * 4, sums);
+    }
+  }
+
+  Shared<C>& shared_;
+  uint8_t* const panels_;
+  const Destination& to_;
+  const int warpgroup_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace jaxbf16::gemm

@@ -1,0 +1,108 @@
+// The blockwise FP8 GEMM: a persistent block whose warps each keep to one job.
+//
+// One or two warpgroups multiply. Of the helper warps after them, one loads the left operand, one
+// for each warpgroup stores results, and one loads the right operand, unless all the rest quantize
+// it.
+#pragma once
+
+#include "epilogue.cuh"
+#include "loader.cuh"
+#include "main_loop.cuh"
+#include "quantizer.cuh"
+#include "split_k.cuh"
+
+namespace jaxbf16::gemm {
+
+template <typename Scheduler>
+struct Arguments {
+  HeadStart head_start;
+  bool paired, split;  // What the blocks of a cluster do together.
+  Scheduler scheduler;
+  Side left, right;
+  Source source;  // In place of `right`, if it has values.
+  Destination out;
+  CUtensorMap left_map, right_map, out_map;
+};
+
+template <int kCount>
+__device__ void Initialize(uint64_t (&barriers)[kCount], uint32_t arrivals) {
+#pragma unroll
+  for (uint64_t& barrier : barriers) ptx::mbarrier_init(&barrier, arrivals);
+  ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+}
+
+template <typename C, typename Scheduler>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    Kernel(const __grid_constant__ Arguments<Scheduler> args) {
+  static_assert(sizeof(Shared<C>) <= kMostSharedBytes);
+  extern __shared__ __align__(1024) uint8_t memory[];  // The swizzle repeats after 1024 bytes.
+  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
+  if constexpr (C::kColumns <= 128)
+    args.head_start.template Prefetch<C::kColumns == 128 ? 128 : 64>();
+  const int warp = Uniform(threadIdx.x / kWarp);
+  const bool quantizes = C::kCanQuantize && args.source.x.values;
+  const bool split = C::kCanSplit && args.split;
+
+  // Three warps share the setup, to be done sooner.
+  if (warp == 0 && ElectOne()) {
+    const uint32_t of_right = quantizes ? args.source.TurnsPerStage() * kWarp : kArrivalsPerLoader;
+    Initialize(shared.full, kArrivalsPerLoader + of_right);
+  } else if (warp == 1 && ElectOne()) {
+    Initialize(shared.empty, 4 * C::kWarpgroups << args.paired);
+  } else if (warp == 2 && ElectOne()) {
+    PrefetchTensorMap(&args.left_map);
+    if (!quantizes) PrefetchTensorMap(&args.right_map);
+    Initialize(shared.panels_full, kWarpgroup);
+    Initialize(shared.panels_empty, 1);
+    Initialize(shared.parts_arrived, 1);
+  }
+  __syncthreads();
+
+  // No block may reach into another before that has its barriers. Pairs do so from the start.
+  if (args.paired || split) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+  if (args.paired) ptx::barrier_cluster_wait();
+
+  // A wide tile's sums need the registers of the helpers.
+  constexpr bool kMovesRegisters = C::kColumns >= 128;
+  constexpr int kHelperRegisters = C::kColumnScales ? 24 : 40;
+  constexpr int kMathRegisters = (3 * 168 - kHelperRegisters) / 2;
+
+  if (const int helper = warp - 4 * C::kWarpgroups; helper >= 0) {
+    if constexpr (kMovesRegisters) GiveUpRegisters<kHelperRegisters>();
+    if (helper == 0) {
+      Load<C, true>(shared, args.scheduler, args.left_map, args.left, false);
+    } else if (helper <= C::kWarpgroups) {
+      if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
+        PrefetchTensorMap(&args.out_map);
+        Store(shared, args.scheduler, args.out_map, args.out, helper - 1);
+      }
+    } else if (quantizes) {
+      if constexpr (C::kCanQuantize) {
+        Quantize<C, C::kHelperWarps - 2>(shared, args.scheduler, args.source, helper - 2);
+      }
+    } else if (helper == C::kWarpgroups + 1) {
+      Load<C, false>(shared, args.scheduler, args.right_map, args.right, args.paired);
+    }
+  } else {
+    if constexpr (kMovesRegisters) TakeRegisters<kMathRegisters>();
+    const int warpgroup = warp / 4;
+    MainLoop<C> main_loop(shared, warpgroup, args.paired);
+    Epilogue<C> epilogue(shared, args.out, warpgroup);
+    if (split) ptx::barrier_cluster_wait();
+
+    args.scheduler.ForEachJob([&](const Job& job) {
+      Sums<C> sums;
+      main_loop.Run(job.k_end - job.k_begin, sums);
+      if (split && !AddParts(shared, warpgroup, sums)) return;
+      epilogue.Run(sums, [&] { return args.scheduler.Locate(job); });
+    });
+
+    // Nor may a block leave while the other of its pair still hands stages back to it.
+    if (args.paired) {
+      ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      ptx::barrier_cluster_wait();
+    }
+  }
+}
+
+}  // namespace jaxbf16::gemm

@@ -1,0 +1,106 @@
+// The warp that fills the ring with one operand.
+#pragma once
+
+#include <cuda.h>
+
+#include "ring.cuh"
+#include "scheduler.cuh"
+
+namespace jaxbf16::gemm {
+
+// Where an operand's scales are.
+struct Side {
+  const float* scales;
+  int64_t batch_stride;
+  int row_stride, k_stride;
+  int row_shift;  // log2 of the rows that share a scale.
+  int rows;
+  uint32_t stage_bytes;  // Of values. Fewer than a stage holds, if the operand has fewer rows.
+  bool late;             // The kernel before this one may still be writing the operand.
+
+  // Rows past the edge read the last one's scale. Their results are dropped.
+  __device__ uint32_t Offset(int row) const {
+    return (min(row, rows - 1) >> row_shift) * row_stride;
+  }
+};
+
+inline constexpr uint32_t kArrivalsPerLoader = kWarp + 1;
+
+// The copy engine brings the values: it swizzles them, and fills what is past an edge with zeros.
+// The lanes bring the scales, for they need no alignment, and so any number of rows will do.
+// If `shares`, the two blocks of a cluster each bring half of the values to both.
+template <typename C, bool kLeft, typename Scheduler>
+__device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& values,
+                     const Side& side, bool shares) {
+  constexpr int kRows = kLeft ? C::kRows : C::kColumns;
+  constexpr int kSpacing = kLeft ? 1 : C::kColumnsPerScale, kScales = kRows / kSpacing;
+  constexpr int kPerLane = CeilDiv(kScales, kWarp);
+  const int lane = threadIdx.x % kWarp, half = blockIdx.x * (kRows / 2);
+  const int place = kLeft ? PlaceOfRow(lane) : C::kColumnScales ? PlaceOfColumn(lane) : lane;
+  if (side.late) cudaGridDependencySynchronize();
+
+  Position<C> at;
+  scheduler.ForEachJob([&](const Job& job) {
+    const Tile tile = scheduler.Locate(job);
+    const int first = kLeft ? tile.row : tile.column;
+    const float* from =
+        side.scales + tile.batch * side.batch_stride + int64_t{job.k_begin} * side.k_stride;
+    // Each instruction in the loop below takes a turn from a warp that is promoting.
+    uint32_t offsets[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      offsets[i] = Kept(side.Offset(first + (i * kWarp + lane) * kSpacing));
+    }
+
+#pragma unroll 1
+    for (int k = job.k_begin; k < job.k_end; ++k, from += side.k_stride, at.Advance()) {
+      uint64_t& full = shared.full[at.stage];
+      Await(shared.empty[at.stage], at.parity ^ 1);
+      if (ElectOne()) {
+        uint8_t* to = kLeft ? shared.stages[at.stage].left : shared.stages[at.stage].right;
+        ArriveExpecting(full, side.stage_bytes);
+        if (shares) {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to + half * kBlock,
+                                    &values, {k * kBlock, first + half, tile.batch}, &full,
+                                    uint16_t{0b11});
+        } else {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &values,
+                                    {k * kBlock, first, tile.batch}, &full);
+        }
+      }
+      float* to = kLeft ? shared.scales[at.scales].left : shared.scales[at.scales].right;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) {
+        if (lane < kScales) CopyAsync(to + i * kWarp + place, from + offsets[i]);
+      }
+      ptx::cp_async_mbarrier_arrive_noinc(&full);
+    }
+  });
+  AwaitCopies();
+}
+
+// A product with few rows in a takes a few microseconds, and a loader needs most of one to start.
+// So the kernel's first instructions ask L2 for the head of the block's first tile of b, and for
+// the block's share of a. A wrong guess costs only time.
+struct HeadStart {
+  const uint8_t *a, *b;
+  uint32_t a_bytes = 0, b_bytes = 0;
+  uint32_t row_bytes, part_bytes;
+
+  template <uint32_t kRowsOfB>
+  __device__ void Prefetch() const {
+    constexpr uint32_t kLine = 128, kLinesPerRow = 256 / kRowsOfB;
+    const uint32_t thread = threadIdx.x;
+    if (thread >= kWarpgroup) return;
+#pragma unroll
+    for (uint32_t line : {thread, thread + kWarpgroup}) {
+      const uint32_t row = blockIdx.y * kRowsOfB + line / kLinesPerRow;
+      const uint32_t in_b = row * row_bytes + blockIdx.x * part_bytes + line % kLinesPerRow * kLine;
+      if (in_b < b_bytes) PrefetchLine(b + in_b);
+    }
+    const uint32_t in_a = ((blockIdx.y * gridDim.x + blockIdx.x) * kWarpgroup + thread) * kLine;
+    if (in_a < a_bytes) PrefetchLine(a + in_a);
+  }
+};
+
+}  // namespace jaxbf16::gemm

@@ -1,0 +1,58 @@
+// The shapes of tile that are compiled, and how a problem is cut into them.
+#pragma once
+
+#include <array>
+
+#include "problem.h"
+
+namespace jaxbf16::gemm {
+
+inline constexpr int kSlab = 64;                 // The rows of one wgmma, and so of a warpgroup.
+inline constexpr int kPanelBytes = kSlab * 128;  // Results leave in panels of 128-byte rows.
+
+// wgmma's left operand spans a tile's rows, and its right operand the columns. The left one may
+// have a scale for each row at no cost.
+struct Shape {
+  int rows, columns;
+  bool column_scales;  // So may the right one, for a second multiplication at each promotion.
+  int panels;          // Of shared memory, for each warpgroup.
+  int stage_cycles;    // For 128 elements of K, as measured on an H100.
+
+  // The parts of a split K meet in the panels.
+  constexpr int most_splits() const { return 1 + panels * kPanelBytes / (kSlab * columns * 4); }
+  constexpr bool can_quantize() const { return columns == 16; }
+};
+
+inline constexpr std::array<Shape, 9> kShapes = {{
+    {128, 256, false, 4, 1120},
+    {128, 192, false, 3, 860},
+    {128, 128, false, 4, 700},
+    {128, 64, false, 2, 430},
+    {64, 64, false, 6, 300},
+    {128, 256, true, 4, 1580},
+    {128, 192, true, 6, 1200},
+    {128, 128, true, 4, 820},
+    {64, 16, true, 2, 240},
+}};
+
+inline constexpr int kMostQuantizedRows = 16;  // Of an a that the kernel quantizes itself.
+
+struct Plan {
+  int shape;     // In kShapes.
+  bool swapped;  // b is on the left, so tiles are transposed on their way out.
+  bool paired;   // Two blocks take tiles one above the other, and each loads half of the right.
+  int splits;    // So many blocks take parts of one tile's K.
+  int clusters;  // Of the blocks that work together in either way.
+  int band;      // Tiles are taken column by column, within bands of so many tiles or pairs.
+
+  constexpr int cluster_size() const { return paired ? 2 : splits; }
+};
+
+// The blocks of K in each part of a split but the last, which takes the rest. That is at least as
+// many, so that the other parts are on their way while it finishes.
+inline int BlocksPerPart(int k, int splits) { return CeilDiv(k, kBlock) / splits; }
+
+// The plan that should be fastest on so many multiprocessors. It depends on shapes alone.
+Plan Choose(const Problem& problem, int multiprocessors);
+
+}  // namespace jaxbf16::gemm

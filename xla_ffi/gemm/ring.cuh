@@ -1,0 +1,76 @@
+// The shared memory through which a tile's operands and results pass.
+#pragma once
+
+#include <algorithm>
+
+#include "instructions.cuh"
+#include "plan.h"
+
+namespace jaxbf16::gemm {
+
+inline constexpr int kMostSharedBytes = 227 * 1024;
+
+// What is known of a kernel when it is compiled.
+template <int kShape, Type kLeftType, Type kRightType>
+struct Config {
+  static constexpr Type kLeft = kLeftType, kRight = kRightType;
+  static constexpr int kRows = kShapes[kShape].rows, kColumns = kShapes[kShape].columns;
+  static constexpr int kPanels = kShapes[kShape].panels;
+  static constexpr bool kColumnScales = kShapes[kShape].column_scales;
+  static constexpr bool kCanSplit = kShapes[kShape].most_splits() > 1;
+  static constexpr bool kCanQuantize = kShapes[kShape].can_quantize();
+
+  static constexpr int kWarpgroups = kRows / kSlab;  // Those that multiply.
+  static constexpr int kHelperWarps = kCanQuantize ? 12 : 4;
+  static constexpr int kThreads = kWarpgroups * kWarpgroup + kHelperWarps * kWarp;
+
+  // A tile of 192 columns may start in the middle of a 128x128 block.
+  static constexpr int kColumnsPerScale = kColumnScales ? 1 : kColumns % kBlock ? 64 : kBlock;
+  static constexpr int kRightScales = kColumns / kColumnsPerScale;
+
+  static constexpr int kScaleBytes = 4 * (kRows + std::max(kRightScales, 4));
+  static constexpr int kStageBytes = (kRows + kColumns) * kBlock;
+  static constexpr int kRingBytes = kMostSharedBytes - kWarpgroups * kPanels * kPanelBytes - 256;
+  static constexpr int kMostStages = 10;  // Deeper rings only make memory answer later.
+  static constexpr int kStages =
+      std::min(kMostStages, (kRingBytes - kScaleBytes) / (kStageBytes + kScaleBytes));
+};
+
+// A thread reads the scales of its two rows at once, and those of its columns four at a time.
+__device__ inline int PlaceOfRow(uint32_t r) { return r / 16 * 16 + r % 8 * 2 + r / 8 % 2; }
+__device__ inline int PlaceOfColumn(uint32_t c) {
+  return c / 16 * 16 + c % 8 / 2 * 4 + c / 8 % 2 * 2 + c % 2;
+}
+
+template <typename C>
+struct Shared {
+  // Each stage holds 128 elements of K.
+  struct {
+    uint8_t left[C::kRows * kBlock];
+    uint8_t right[C::kColumns * kBlock];
+  } stages[C::kStages];
+  uint8_t panels[C::kWarpgroups][C::kPanels * kPanelBytes];
+
+  // One more than there are stages, for a stage is handed back before its last scales are read.
+  struct alignas(16) {
+    float left[C::kRows];
+    float right[C::kRightScales];
+  } scales[C::kStages + 1];
+
+  uint64_t full[C::kStages], empty[C::kStages];
+  uint64_t panels_full[C::kWarpgroups], panels_empty[C::kWarpgroups];
+  uint64_t parts_arrived[C::kWarpgroups];
+};
+
+// Where a warp is in the ring.
+template <typename C>
+struct Position {
+  uint32_t stage = 0, parity = 0, scales = 0;
+
+  __device__ void Advance() {
+    if (++stage == C::kStages) stage = 0, parity ^= 1;
+    if (++scales == C::kStages + 1) scales = 0;
+  }
+};
+
+}  // namespace jaxbf16::gemm
