@@ -21,7 +21,7 @@ from jaxbf16 import Quantized
 # A pass is one CUDA graph of many products, each with operands and a result of its own, so that
 # none is found in L2. XLA makes no graph of fewer than five.
 FEWEST_RUNS, MOST_RUNS, PASS_SECONDS = 5, 48, 5e-4
-LAUNCH_SECONDS = 2e-3  # A launch repeats its pass, until it outlasts the host's work for the next.
+LAUNCH_SECONDS = 4e-3  # A launch repeats its pass, until it outlasts the host's work for the next.
 
 
 @jax.tree_util.register_dataclass
@@ -126,13 +126,10 @@ def gradient(sizes: Sizes) -> Iterator[Case]:
 
 
 def auto(sizes: Sizes) -> Iterator[Case]:
-    tuned = [("", shape, TILE, jnp.bfloat16) for shape in LARGE + SMALL]
-    tuned += [("gradient: ", shape, ROW, jnp.float32) for shape in LARGE]
-    others = [(f"{name}: ", shape, TILE, jnp.bfloat16) for name, shape in OTHER_MODELS.items()]
-    for prefix, shape, b_block, dtype in others + tuned:
-        product = Product(sizes(*shape), b_block, dtype)
+    for name, shape in OTHER_MODELS.items():
+        product = Product(sizes(*shape))
         contenders = [product.fp8("cuBLASLt", "cublaslt"), product.fp8("auto", "auto")]
-        yield Case(prefix + product.name, "TFLOP/s", contenders, loads=("burst",))
+        yield Case(f"{name}: {product.name}", "TFLOP/s", contenders, loads=("burst",))
 
 
 def epilogues(sizes: Sizes) -> Iterator[Case]:

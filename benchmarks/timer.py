@@ -51,7 +51,12 @@ def seconds_per_launch(contender: Contender, launches: int) -> float:
 
 def launches_in(contender: Contender, seconds: float) -> int:
     seconds_per_launch(contender, 1)  # Compiles.
-    return max(1, round(seconds / seconds_per_launch(contender, 3)))
+    per_launch, start = seconds_per_launch(contender, 3), time.perf_counter()
+    launched = contender.launch()
+    if (share := (time.perf_counter() - start) / per_launch) > 0.8:
+        print(f"Distrust {contender.name}: the host takes {share:.0%} of a launch's time")
+    contender.wait(launched)
+    return max(1, round(seconds / per_launch))
 
 
 def summarized(rounds: Sequence[Sequence[float]], centre: Callable[..., Any]) -> list[Timing]:

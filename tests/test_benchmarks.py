@@ -28,6 +28,20 @@ def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
     assert queued[-18:] in (slow + fast + fast + slow, fast + slow + slow + fast)
 
 
+def test_each_burst_follows_a_rest_and_is_timed_by_the_run(monkeypatch):
+    queued, finished, rests = [], [0], []
+
+    def launch():
+        queued.append(2)
+        return sum(queued)
+
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: finished[-1] / 1000)
+    monkeypatch.setattr(timer.time, "sleep", lambda _: rests.append(sum(queued) == finished[-1]))
+    [timing] = timer.time_bursts([timer.Contender("", launch, 1, 4, wait=finished.append)])
+    assert timing.seconds == pytest.approx(0.0005)
+    assert rests == [True] * timer.BURSTS
+
+
 @pytest.mark.parametrize("suite", cases.SUITES)
 def test_every_contender_runs(suite):
     with jax.numpy_dtype_promotion("standard"):  # Optax needs it.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from gemm_shapes import LARGE, SMALL
 from programs import custom_calls, lowered_for_cuda
 from reference import (
     BF16,
@@ -132,7 +133,9 @@ def test_many_tiles_for_each_multiprocessor(blocks, batch, m, n, k, rng):
         random_quantized(rng, (batch, rows, k), block)
         for rows, block in zip((m, n), blocks, strict=True)
     )
-    assert_close(gemm(a, b, out_dtype=F32), decode(a) @ decode(b).mT)
+    expected = decode(a) @ decode(b).mT
+    for dtype in (BF16, F32):
+        assert_close(gemm(a, b, out_dtype=dtype), expected)
 
 
 @pytest.mark.gpu
@@ -202,6 +205,11 @@ def abstract(shape, block):
     return Quantized(Array(shape, E4M3), Array(scales_shape(shape, block), F32), block)
 
 
+def test_an_axis_past_the_limit_is_refused_while_lowering():
+    with pytest.raises(ValueError, match=r"no axis may be over .* \(1, 2147483648, 16\)"):
+        lowered_for_cuda(fp8_gemm, abstract((2**31, 16), ROW), abstract((8, 16), TILE))
+
+
 def test_any_m_and_n_and_a_batch_are_one_call_with_no_padding():
     text = lowered_for_cuda(gemm, abstract((3, 7, 144), ROW), abstract((3, 77, 144), TILE))
     assert len(custom_calls(text, "fp8_gemm_cuda")) == 1
@@ -211,12 +219,11 @@ def test_any_m_and_n_and_a_batch_are_one_call_with_no_padding():
 @pytest.mark.parametrize(
     ("shape", "b_block", "ours"),
     [
-        ((4, 4096, 7168), TILE, True),
-        ((8192, 8192, 8192), TILE, True),
+        *((shape, TILE, True) for shape in LARGE + SMALL),
         ((512, 4096, 4096), TILE, False),
         ((511, 4096, 4096), TILE, True),
         ((512, 512, 8192), ROW, False),
-        ((8192, 8192, 8192), ROW, True),
+        *((shape, ROW, True) for shape in LARGE),
     ],
 )
 def test_auto_chooses_by_shape(shape, b_block, ours):

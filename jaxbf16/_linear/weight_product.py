@@ -45,24 +45,28 @@ class WeightProduct(Product):
         return [Result((*batch, *x.shape[len(batch) : -1], n), self.output.dtype)]
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        rows = self.quantizer(operands[0]) if self.quantizer else operands[:2]
-        w = [_over_tokens(a, self.token_ndim) for a in jax.tree.leaves(self._weight(operands))]
-        return Fp8Gemm(self.backend, Output(self.output.dtype), (ROW, TILE))(*rows, *w)
+        return self._in_steps(*operands)
 
     def native(self, *operands: jax.Array) -> list[jax.Array]:
         x, w = operands[0], self._weight(operands)
         batch = w.shape[:-2]
-        # A weight that is shared along a batch axis makes more tokens of it.
-        shared = next((i for i in range(len(batch)) if math.prod(batch[i:]) == 1), len(batch))
-        tokens = math.prod(x.shape[shared:-1])
-        stacks = x.shape[:shared] == batch[:shared] and w.scales.shape[:-2] == batch
-        few = stacks and tokens <= cuda_gemm.FEW_ROWS
-        if not (self.quantizer and few) or self.backend == "cublaslt":
-            return self.xla(*operands)  # `Fp8Gemm` follows the back end that was chosen.
+        # Batch axes after w's last real one make more tokens.
+        ndim = max((axis + 1 for axis, size in enumerate(batch) if size > 1), default=0)
+        tokens = math.prod(x.shape[ndim:-1])
+        one_x_for_each_w = x.shape[:ndim] == batch[:ndim] and w.scales.shape[:-2] == batch
+        fusable = one_x_for_each_w and tokens <= cuda_gemm.FEW_ROWS and self.backend != "cublaslt"
+        if not (self.quantizer and fusable):
+            return self._in_steps(*operands)
         w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), w)
         stacked = x.reshape(-1, tokens, x.shape[-1])
         y = cuda_gemm.quantize_and_multiply(self.quantizer, stacked, w, self.output.dtype)
         return [y.reshape(*x.shape[:-1], -1)]
+
+    def _in_steps(self, *operands: jax.Array) -> list[jax.Array]:
+        """Through ops that follow the back end that was chosen."""
+        rows = self.quantizer(operands[0]) if self.quantizer else operands[:2]
+        w = [_over_tokens(a, self.token_ndim) for a in jax.tree.leaves(self._weight(operands))]
+        return Fp8Gemm(self.backend, Output(self.output.dtype), (ROW, TILE))(*rows, *w)
 
     def _weight(self, operands: tuple[jax.Array, ...]) -> Quantized:
         """As `[*batch, N, K]`."""

@@ -24,13 +24,11 @@ def fp8_gemm(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | Non
 
 
 def takes_as_it_is(a: Quantized, b: Quantized, epilogue: Epilogue) -> bool:
-    """Whether the product is one launch, with no work around it."""
+    """Whether the product is one GEMM, with no pass over an operand or the result around it."""
     (matrices, m, _), n = a.shape, b.shape[1]
     paired = not (a.block == b.block == TILE or a.values.dtype == b.values.dtype == E5M2)
     aligned = m % M_MULTIPLE == n % N_MULTIPLE == 0
-    return (
-        matrices == 1 and paired and aligned and not _ragged_scales(a, b) and _takes_bias(epilogue)
-    )
+    return matrices == 1 and paired and aligned and _takes_bias(epilogue)
 
 
 def _takes_bias(epilogue: Epilogue) -> bool:
@@ -59,9 +57,10 @@ def _accepted_pairing(a: Quantized, b: Quantized) -> tuple[Quantized, Quantized]
     return jax.tree.map(along_k, *halves), jax.tree.map(along_k, b, b)
 
 
-def _ragged_scales(*operands: Quantized) -> list[jax.Array]:
-    """The handler pads each row of these to whole vectors, at the front of the workspace."""
-    return [q.scales for q in operands if q.block == TILE and q.scales.shape[-1] % 4]
+def _workspace_bytes(*operands: Quantized) -> int:
+    """The handler pads each row of 128x128 scales to whole vectors, at the workspace's front."""
+    scales = [q.scales for q in operands if q.block == TILE and q.scales.shape[-1] % 4]
+    return WORKSPACE_BYTES + sum(4 * math.prod(x.shape[:-1]) * (x.shape[-1] + 3) for x in scales)
 
 
 def _call(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | None) -> jax.Array:
@@ -72,6 +71,5 @@ def _call(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | None) 
     if epilogue.accumulate is not None:
         accumulate = pad_to(epilogue.accumulate, 1, M_MULTIPLE, N_MULTIPLE)
         epilogue = epilogue._replace(accumulate=accumulate)
-    room = sum(4 * math.prod(x.shape[:-1]) * (x.shape[-1] + 3) for x in _ragged_scales(a, b))
-    workspace = jax.ShapeDtypeStruct((WORKSPACE_BYTES + room,), jnp.uint8)
+    workspace = jax.ShapeDtypeStruct((_workspace_bytes(a, b),), jnp.uint8)
     return call("jaxbf16_fp8_gemm", a, b, epilogue, sm_count, [workspace])[:, :m, :n]

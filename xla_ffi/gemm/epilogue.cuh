@@ -9,12 +9,6 @@
 
 namespace jaxbf16::gemm {
 
-enum class Exit : int32_t {
-  kCopy,     // The copy engine stores the panels, while the next tile is multiplied.
-  kCopyAdd,  // It adds them to a float32 result.
-  kThreads,  // The warpgroup reads them back, and `Finish`es them. This serves any result.
-};
-
 struct Destination {
   Result result;
   int m, n;
@@ -22,6 +16,12 @@ struct Destination {
   bool transposed;
 
   __device__ bool in_floats() const { return result.type == Type::kF32 || exit == Exit::kThreads; }
+
+  // Nothing overlaps a block's last tile. If that is one panel, threads store it the sooner.
+  template <typename C>
+  __device__ bool skips_copy(const Job& job) const {
+    return Squares<C>::kCount == 1 && job.is_last && !in_floats();
+  }
 };
 
 // The thread that hands a warpgroup's panels to the copy engine, and waits in its stead.
@@ -33,6 +33,7 @@ __device__ void Store(Shared<C>& shared, const Scheduler& scheduler, const CUten
   const bool adds = to.exit == Exit::kCopyAdd;
   uint32_t parity = 0;
   scheduler.ForEachJob([&](const Job& job) {
+    if (to.skips_copy<C>(job)) return;
     const Tile tile = scheduler.Locate(job);
     const auto for_panels = [&](int first, int count, auto visit) {
 #pragma unroll 1
@@ -79,8 +80,10 @@ class Epilogue {
 
   // Overwrites `sums`. `locate()` gives their tile.
   template <typename Locate>
-  __device__ void Run(Sums<C>& sums, Locate locate) {
-    to_.in_floats() ? RunInFloats(sums, locate) : RunInHalves(sums);
+  __device__ void Run(const Job& job, Sums<C>& sums, Locate locate) {
+    if (to_.in_floats()) return RunInFloats(sums, locate);
+    StageHalves(sums);
+    to_.skips_copy<C>(job) ? StorePanel(locate()) : HandOverPanels();
   }
 
  private:
@@ -97,7 +100,7 @@ class Epilogue {
     parity_ ^= 1;
   }
 
-  __device__ void RunInHalves(const Sums<C>& sums) {
+  __device__ void StageHalves(const Sums<C>& sums) {
     static_assert(Square::kCount <= C::kPanels, "16-bit results leave in one round");
     AwaitPanels();
     WithConstant(transposed(), [&](auto transposed) {
@@ -109,7 +112,24 @@ class Epilogue {
         }
       });
     });
-    HandOverPanels();
+  }
+
+  __device__ void StorePanel(const Tile& tile) {
+    constexpr int kRowsAtOnce = kWarpgroup / 8;
+    const uint32_t thread = FreshIndexInWarpgroup(), piece = thread % 8;
+    const int2 corner = Square::Corner(tile, warpgroup_, 0, false, transposed());
+    const int column = corner.x + piece * 8;
+    auto* to = static_cast<uint16_t*>(to_.result.values) +
+               (int64_t{tile.batch} * to_.m + corner.y) * to_.n + column;
+    SyncWarpgroup(warpgroup_);
+#pragma unroll
+    for (int i = 0; i < Square::kWidth / kRowsAtOnce; ++i) {
+      const int row = i * kRowsAtOnce + thread / 8;
+      const uint4 eight = InShared<uint4>(SharedAddress(panels_) + Swizzled(row, piece));
+      if (corner.y + row < to_.m && column < to_.n) {
+        *reinterpret_cast<uint4*>(to + int64_t{row} * to_.n) = eight;
+      }
+    }
   }
 
   // Moving the sums down after each round lets one copy of this code serve them all.
@@ -138,7 +158,7 @@ class Epilogue {
   // A warp takes 16 rows of a panel at a time.
   __device__ void FinishPanels(const Tile& tile, int first, int count) {
     constexpr uint32_t kTurnsPerPanel = Square::kWidth / 16;
-    const uint32_t thread = FreshThreadIndex(), lane = thread % kWarp;
+    const uint32_t thread = FreshIndexInWarpgroup(), lane = thread % kWarp;
     SyncWarpgroup(warpgroup_);
 #pragma unroll 1
     for (uint32_t turn = thread / kWarp; turn < count * kTurnsPerPanel; turn += 4) {

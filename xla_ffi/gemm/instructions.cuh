@@ -28,7 +28,7 @@ __device__ inline uint32_t Uniform(uint32_t value) { return __shfl_sync(~0u, val
 __device__ inline uint32_t Kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
 
 // The opposite: what follows from this is computed again, and holds no register meanwhile.
-__device__ inline uint32_t FreshThreadIndex() {
+__device__ inline uint32_t FreshIndexInWarpgroup() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index % kWarpgroup;

@@ -21,8 +21,13 @@ struct Arguments {
   Side left, right;
   Source source;  // In place of `right`, if it has values.
   Destination out;
-  CUtensorMap left_map, right_map, out_map;
+  Boxes left_boxes, right_boxes;
+  CUtensorMap out_map;
 };
+
+__device__ inline Tile Kept(const Tile& tile) {
+  return {int(Kept(tile.batch)), int(Kept(tile.row)), int(Kept(tile.column))};
+}
 
 template <int kCount>
 __device__ void Initialize(uint64_t (&barriers)[kCount], uint32_t arrivals) {
@@ -50,8 +55,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   } else if (warp == 1 && ElectOne()) {
     Initialize(shared.empty, 4 * C::kWarpgroups << args.paired);
   } else if (warp == 2 && ElectOne()) {
-    PrefetchTensorMap(&args.left_map);
-    if (!quantizes) PrefetchTensorMap(&args.right_map);
+    args.left_boxes.Prefetch();
+    if (!quantizes) args.right_boxes.Prefetch();
     Initialize(shared.panels_full, kWarpgroup);
     Initialize(shared.panels_empty, 1);
     Initialize(shared.parts_arrived, 1);
@@ -70,7 +75,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if (const int helper = warp - 4 * C::kWarpgroups; helper >= 0) {
     if constexpr (kMovesRegisters) GiveUpRegisters<kHelperRegisters>();
     if (helper == 0) {
-      Load<C, true>(shared, args.scheduler, args.left_map, args.left, false);
+      Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, false);
     } else if (helper <= C::kWarpgroups) {
       if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
         PrefetchTensorMap(&args.out_map);
@@ -81,7 +86,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
         Quantize<C, C::kHelperWarps - 2>(shared, args.scheduler, args.source, helper - 2);
       }
     } else if (helper == C::kWarpgroups + 1) {
-      Load<C, false>(shared, args.scheduler, args.right_map, args.right, args.paired);
+      Load<C, false>(shared, args.scheduler, args.right_boxes, args.right, args.paired);
     }
   } else {
     if constexpr (kMovesRegisters) TakeRegisters<kMathRegisters>();
@@ -91,15 +96,18 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (split) ptx::barrier_cluster_wait();
 
     args.scheduler.ForEachJob([&](const Job& job) {
+      // A narrow tile waits for memory now, which is the time to find out where it is.
+      constexpr bool kLocatesFirst = C::kColumns <= kSlab;
+      const Tile tile = kLocatesFirst ? Kept(args.scheduler.Locate(job)) : Tile{};
       Sums<C> sums;
       main_loop.Run(job.k_end - job.k_begin, sums);
       if (split && !AddParts(shared, warpgroup, sums)) return;
-      epilogue.Run(sums, [&] { return args.scheduler.Locate(job); });
+      epilogue.Run(job, sums, [&] { return kLocatesFirst ? tile : args.scheduler.Locate(job); });
     });
 
     // Nor may a block leave while the other of its pair still hands stages back to it.
     if (args.paired) {
-      ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+      ptx::barrier_cluster_arrive(ptx::sem_release);
       ptx::barrier_cluster_wait();
     }
   }

@@ -37,7 +37,16 @@ inline cudaError_t MapArray(CUtensorMap& map, const void* data, Type type, uint6
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-inline Side SideOf(const Operand& operand, int rows, int stage_rows, int k, bool late) {
+inline cudaError_t MapOperand(Boxes& boxes, const Operand& operand, const Problem& p, int rows,
+                              int box_rows) {
+  const auto map = [&](CUtensorMap& to, int box) {
+    return MapArray(to, operand.values, operand.type, p.batch, rows, p.k, box);
+  };
+  RETURN_IF_FAILED(map(boxes.whole, box_rows));
+  return map(boxes.last, (rows - 1) % box_rows + 1);
+}
+
+inline Side SideOf(const Operand& operand, int rows, int k, bool late) {
   const int k_blocks = CeilDiv(k, kBlock);
   const bool tiled = operand.blocking == Blocking::kTile;
   return {.scales = operand.scales,
@@ -46,16 +55,7 @@ inline Side SideOf(const Operand& operand, int rows, int stage_rows, int k, bool
           .k_stride = tiled ? 1 : rows,
           .row_shift = tiled ? __builtin_ctz(kBlock) : 0,
           .rows = rows,
-          .stage_bytes = static_cast<uint32_t>(stage_rows * kBlock),
           .late = late};
-}
-
-inline Exit ExitFor(const Problem& p) {
-  const Result& out = p.out;
-  const bool aligned = int64_t{p.n} * BytesOf(out.type) % 16 == 0;
-  if (!aligned || out.bias || out.gelu) return Exit::kThreads;
-  if (!out.addend) return Exit::kCopy;
-  return out.addend == out.values && out.type == Type::kF32 ? Exit::kCopyAdd : Exit::kThreads;
 }
 
 // Cluster i starts on tile i of b only if one tile holds all of a's rows.
@@ -71,29 +71,25 @@ inline HeadStart HeadStartFor(const Problem& p, const Plan& plan) {
           .a_bytes = p.a_is_late ? 0 : bytes(p.m, wide ? p.wide_a.type : p.a.type),
           .b_bytes = bytes(p.n, p.b.type),
           .row_bytes = static_cast<uint32_t>(p.k),
-          .part_bytes = static_cast<uint32_t>(BlocksPerPart(p.k, plan.splits) * kBlock)};
+          .tile_bytes = bytes(plan.swapped ? shape.rows : shape.columns, p.b.type),
+          .part_bytes = static_cast<uint32_t>(BlocksPerPart(p.k, plan) * kBlock)};
 }
 
 inline cudaError_t Describe(const Problem& p, const Plan& plan, Arguments<DenseScheduler>& args) {
   const Shape& shape = kShapes[plan.shape];
   const Operand &left = plan.swapped ? p.b : p.a, &right = plan.swapped ? p.a : p.b;
   const int rows = plan.swapped ? p.n : p.m, columns = plan.swapped ? p.m : p.n;
-  // The copy engine is slow to fill rows with zeros. Stale rows do as well, for their sums are
-  // dropped.
-  const int left_rows = std::min(shape.rows, rows);
-  const int right_rows = plan.paired ? shape.columns : std::min(shape.columns, columns);
   args = {.head_start = HeadStartFor(p, plan),
           .paired = plan.paired,
           .split = plan.splits > 1,
           .scheduler = DenseScheduler(plan, p.batch, rows, columns, p.k),
-          .left = SideOf(left, rows, left_rows, p.k, p.a_is_late && !plan.swapped),
-          .right = SideOf(right, columns, right_rows, p.k, p.a_is_late && plan.swapped),
+          .left = SideOf(left, rows, p.k, p.a_is_late && !plan.swapped),
+          .right = SideOf(right, columns, p.k, p.a_is_late && plan.swapped),
           .source = {p.wide_a, p.m, p.k},
           .out = {p.out, p.m, p.n, ExitFor(p), plan.swapped}};
-  RETURN_IF_FAILED(MapArray(args.left_map, left.values, left.type, p.batch, rows, p.k, left_rows));
+  RETURN_IF_FAILED(MapOperand(args.left_boxes, left, p, rows, shape.rows));
   if (!p.wide_a.values) {
-    RETURN_IF_FAILED(MapArray(args.right_map, right.values, right.type, p.batch, columns, p.k,
-                              right_rows >> plan.paired));
+    RETURN_IF_FAILED(MapOperand(args.right_boxes, right, p, columns, shape.columns >> plan.paired));
   }
   if (args.out.exit == Exit::kThreads) return cudaSuccess;
   return MapArray(args.out_map, p.out.values, p.out.type, p.batch, p.m, p.n,
@@ -109,11 +105,12 @@ cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t st
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)));
 
   const dim3 grid(plan.cluster_size(), plan.clusters);
-  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
-                                      {cudaLaunchAttributeProgrammaticStreamSerialization}};
-  attributes[0].val.clusterDim = {grid.x, 1, 1};
-  attributes[1].val.programmaticStreamSerializationAllowed = problem.a_is_late;
-  const cudaLaunchConfig_t config{grid, C::kThreads, sizeof(Shared<C>), stream, attributes, 2};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = problem.a_is_late;
+  attributes[1].val.clusterDim = {grid.x, 1, 1};
+  const unsigned count = grid.x > 1 ? 2 : 1;  // Even clusters of one block start later.
+  const cudaLaunchConfig_t config{grid, C::kThreads, sizeof(Shared<C>), stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, args);
 }
 

@@ -8,15 +8,22 @@
 
 namespace jaxbf16::gemm {
 
-// Where an operand's scales are.
+// The copy engine is slow to fill rows with zeros. So the last box of an operand has just the rows
+// that are left. The stage's other rows stay stale, and their sums are dropped.
+struct Boxes {
+  CUtensorMap whole, last;
+
+  __device__ void Prefetch() const { PrefetchTensorMap(&whole), PrefetchTensorMap(&last); }
+};
+
+// What a loader knows of its operand, apart from the boxes.
 struct Side {
   const float* scales;
   int64_t batch_stride;
   int row_stride, k_stride;
   int row_shift;  // log2 of the rows that share a scale.
   int rows;
-  uint32_t stage_bytes;  // Of values. Fewer than a stage holds, if the operand has fewer rows.
-  bool late;             // The kernel before this one may still be writing the operand.
+  bool late;  // The kernel before this one may still be writing the operand.
 
   // Rows past the edge read the last one's scale. Their results are dropped.
   __device__ uint32_t Offset(int row) const {
@@ -26,16 +33,17 @@ struct Side {
 
 inline constexpr uint32_t kArrivalsPerLoader = kWarp + 1;
 
-// The copy engine brings the values: it swizzles them, and fills what is past an edge with zeros.
+// The copy engine brings the values: it swizzles them, and fills the end of K with zeros.
 // The lanes bring the scales, for they need no alignment, and so any number of rows will do.
 // If `shares`, the two blocks of a cluster each bring half of the values to both.
 template <typename C, bool kLeft, typename Scheduler>
-__device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& values,
+__device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const Boxes& boxes,
                      const Side& side, bool shares) {
   constexpr int kRows = kLeft ? C::kRows : C::kColumns;
   constexpr int kSpacing = kLeft ? 1 : C::kColumnsPerScale, kScales = kRows / kSpacing;
   constexpr int kPerLane = CeilDiv(kScales, kWarp);
-  const int lane = threadIdx.x % kWarp, half = blockIdx.x * (kRows / 2);
+  const int lane = threadIdx.x % kWarp;
+  const int box = shares ? kRows / 2 : kRows, own = shares ? blockIdx.x * box : 0;
   const int place = kLeft ? PlaceOfRow(lane) : C::kColumnScales ? PlaceOfColumn(lane) : lane;
   if (side.late) cudaGridDependencySynchronize();
 
@@ -43,6 +51,9 @@ __device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const CUtens
   scheduler.ForEachJob([&](const Job& job) {
     const Tile tile = scheduler.Locate(job);
     const int first = kLeft ? tile.row : tile.column;
+    const uint32_t bytes = max(0, min(side.rows - first, kRows)) * kBlock;
+    const int own_rows = side.rows - first - own;
+    const CUtensorMap* map = own_rows >= box ? &boxes.whole : &boxes.last;
     const float* from =
         side.scales + tile.batch * side.batch_stride + int64_t{job.k_begin} * side.k_stride;
     // Each instruction in the loop below takes a turn from a warp that is promoting.
@@ -57,15 +68,15 @@ __device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const CUtens
       uint64_t& full = shared.full[at.stage];
       Await(shared.empty[at.stage], at.parity ^ 1);
       if (ElectOne()) {
-        uint8_t* to = kLeft ? shared.stages[at.stage].left : shared.stages[at.stage].right;
-        ArriveExpecting(full, side.stage_bytes);
-        if (shares) {
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to + half * kBlock,
-                                    &values, {k * kBlock, first + half, tile.batch}, &full,
+        auto& stage = shared.stages[at.stage];
+        uint8_t* to = (kLeft ? stage.left : stage.right) + own * kBlock;
+        const int32_t corner[] = {k * kBlock, first + own, tile.batch};
+        ArriveExpecting(full, bytes);
+        if (own_rows > 0 && shares) {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full,
                                     uint16_t{0b11});
-        } else {
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, &values,
-                                    {k * kBlock, first, tile.batch}, &full);
+        } else if (own_rows > 0) {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full);
         }
       }
       float* to = kLeft ? shared.scales[at.scales].left : shared.scales[at.scales].right;
@@ -85,7 +96,7 @@ __device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const CUtens
 struct HeadStart {
   const uint8_t *a, *b;
   uint32_t a_bytes = 0, b_bytes = 0;
-  uint32_t row_bytes, part_bytes;
+  uint32_t row_bytes, tile_bytes, part_bytes;  // From one to the next, in b.
 
   template <uint32_t kRowsOfB>
   __device__ void Prefetch() const {
@@ -94,8 +105,8 @@ struct HeadStart {
     if (thread >= kWarpgroup) return;
 #pragma unroll
     for (uint32_t line : {thread, thread + kWarpgroup}) {
-      const uint32_t row = blockIdx.y * kRowsOfB + line / kLinesPerRow;
-      const uint32_t in_b = row * row_bytes + blockIdx.x * part_bytes + line % kLinesPerRow * kLine;
+      const uint32_t in_b = blockIdx.y * tile_bytes + blockIdx.x * part_bytes +
+                            line / kLinesPerRow * row_bytes + line % kLinesPerRow * kLine;
       if (in_b < b_bytes) PrefetchLine(b + in_b);
     }
     const uint32_t in_a = ((blockIdx.y * gridDim.x + blockIdx.x) * kWarpgroup + thread) * kLine;

@@ -22,12 +22,14 @@ class MainLoop {
     right_ = InUnits(SharedAddress(shared.stages[0].right));
     left_ = right_ - (C::kRows - warpgroup * kSlab) * kBlock / kUnit;
     row_scales_ = Kept(SharedAddress(shared.scales[0].left + PlaceOfRow(row)));
-    const int column = C::kColumnScales ? PlaceOfColumn(lane % 4 * 2) : 0;
-    column_scales_ = Kept(SharedAddress(shared.scales[0].right + column) + threadIdx.z);
+    // threadIdx.z is zero. With an address that all lanes share, the compiler delays the load.
+    const int column = C::kColumnScales ? PlaceOfColumn(lane % 4 * 2) : threadIdx.z;
+    column_scales_ = Kept(SharedAddress(shared.scales[0].right + column));
     // In a pair, both blocks fill each one's stage, so a lane of each warp tells each of them.
     releases_ = Kept(lane <= paired);
     empty_ = Kept(InBlock(SharedAddress(shared.empty), paired ? lane % 2 : blockIdx.x));
-    // Told that a wgmma ignores `part`, the compiler gives it fresh registers, and then spills.
+    // A zero that the compiler cannot see. Told that a wgmma ignores `part`, it would give it fresh
+    // registers, and then spill.
     never_ = Uniform(gridDim.z - 1);
   }
 
@@ -36,13 +38,14 @@ class MainLoop {
     Part part;
     RunStage<true>(k_blocks > 1, part, sums);
 #pragma unroll 1
-    for (int left = k_blocks - 1; left > 0; --left) RunStage<false>(left > 1, part, sums);
+    for (int rest = k_blocks - 1; rest > 0; --rest) RunStage<false>(rest > 1, part, sums);
   }
 
  private:
   static constexpr int kStep = C::kColumns == 256 ? 128 : C::kColumns;  // What the registers hold.
   static constexpr int kSteps = C::kColumns / kStep;
   static constexpr int kDepth = 32;  // The K of one wgmma.
+  // Shared memory is slow to answer while wgmmas read it, so these loads of four scales go ahead.
   static constexpr int kEarly = C::kColumnScales ? std::min(2, kStep / 16) : 0;
   using Part = float[kStep / 2];
 
@@ -64,8 +67,14 @@ class MainLoop {
       if (kTakesTurns && step == 1) AwaitTurn(warpgroup_);
       Multiply(step, part, kFirst && step == 0 ? 0 : never_, scales);
       if (kTakesTurns) GiveTurnIf(step != warpgroup_, 1 - warpgroup_);
-      step == kSteps - 1 ? FinishStage(more) : WgmmaWait();
+      bool next_is_late = false;
+      if (step < kSteps - 1) {
+        WgmmaWait();
+      } else {
+        next_is_late = FinishStage(more);
+      }
       Promote<kFirst>(step, part, scales, sums);
+      if (next_is_late) Await(shared_.full[at_.stage], at_.parity);
     }
   }
 
@@ -93,13 +102,17 @@ class MainLoop {
     WgmmaCommit();
   }
 
-  // The wait for the next stage hides behind the last wgmma of this one.
-  __device__ __forceinline__ void FinishStage(bool more) {
+  // Hands the stage back, and gives whether the next one has yet to be waited for. That wait hides
+  // best behind the last wgmma. But it keeps the stage, which costs more where memory is the limit.
+  __device__ __forceinline__ bool FinishStage(bool more) {
     const uint32_t empty = empty_ + at_.stage * sizeof(uint64_t);
     Advance();
-    if (more) Await(shared_.full[at_.stage], at_.parity);
+    uint64_t& full = shared_.full[at_.stage];
+    const bool late = C::kReleasesFirst && !ptx::mbarrier_test_wait_parity(&full, at_.parity);
+    if (!C::kReleasesFirst && more) Await(full, at_.parity);
     WgmmaWait();
     ArriveIf(releases_, empty);
+    return more && late;
   }
 
   // The two scales meet first: either alone could take a finite result out of range.
@@ -117,11 +130,16 @@ class MainLoop {
       } else {
         four.x = four.y = four.z = four.w = (&scales.tiles.x)[column / C::kColumnsPerScale];
       }
-      const float columns[] = {four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w};
+      const float rows[] = {scales.rows.x, scales.rows.y};
+      const float columns[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-      for (int j = 8 * i; j < 8 * i + 8; ++j) {
-        const float scale = (j / 2 % 2 ? scales.rows.y : scales.rows.x) * columns[j % 8];
-        to[j] = kFirst ? part[j] * scale : fmaf(part[j], scale, to[j]);
+      for (int r = 0; r < 2; ++r) {
+#pragma unroll
+        for (int c = 0; c < 4; ++c) {
+          const int j = 8 * i + c / 2 * 4 + 2 * r + c % 2;
+          to[j] = kFirst ? part[j] * (rows[r] * columns[c])
+                         : fmaf(part[j], rows[r] * columns[c], to[j]);
+        }
       }
     }
     Pin<kStep / 2>(to);

@@ -28,7 +28,7 @@ struct Squares {
 
   template <bool kTransposed, bool kBf16>
   __device__ static void StageHalves(const float* sums, uint8_t* panel) {
-    const uint32_t thread = FreshThreadIndex(), lane = thread % kWarp, warp = thread / kWarp;
+    const uint32_t thread = FreshIndexInWarpgroup(), lane = thread % kWarp, warp = thread / kWarp;
 #pragma unroll
     for (int i = 0; i < kWidth / 16; ++i) {
       uint32_t pairs[4];
@@ -49,7 +49,7 @@ struct Squares {
   // each promotion would read two operands from one bank.
   template <bool kTransposed>
   __device__ static void StageFloats(const float* sums, uint8_t* panels) {
-    const uint32_t thread = FreshThreadIndex(), lane = thread % kWarp, warp = thread / kWarp;
+    const uint32_t thread = FreshIndexInWarpgroup(), lane = thread % kWarp, warp = thread / kWarp;
 #pragma unroll
     for (int i = 0; i < kSums; ++i) {
       const uint32_t eighth = i / 4, lower = i / 2 % 2, second = i % 2;

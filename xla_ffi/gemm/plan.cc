@@ -7,11 +7,16 @@
 namespace jaxbf16::gemm {
 namespace {
 
-constexpr double kMemoryBytesPerCycle = 1700;  // Of the whole device.
-constexpr double kLeavingBytesPerCycle = 25;   // Of one multiprocessor, to memory or to another.
-constexpr double kCyclesPerTile = 300, kCyclesPerStagedSum = 0.04;
-constexpr double kCyclesToPair = 300, kCyclesToSplit = 600;
-constexpr double kUnpairedSlowdown = 1.04;  // From the further reads of L2.
+// Fitted on an H100, to the fastest plans for some 300 shapes.
+constexpr double kCyclesPerTile = 400, kCyclesToPair = 280, kCyclesToSplit = 800;
+constexpr double kUnpairedSlowdown = 1.02;  // From the further reads of L2.
+
+// Cycles for each byte that a multiprocessor stages, and that it stores or sends with no overlap.
+constexpr double kToStage = 0.02, kToStore = 0.035, kToSend = 0.038;
+
+// A larger tile leaves room for fewer stages, and so waits more for memory: so many cycles for each
+// of its sums, and each byte of the problem.
+constexpr double kToWaitForMemory = 6e-9;
 
 constexpr int kBandRows = 2048;  // With a wave of tiles, a band makes about a square.
 
@@ -46,23 +51,22 @@ bool Serves(const Problem& p, const Plan& plan, int multiprocessors) {
 
 double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
   const Shape& shape = kShapes[plan.shape];
-  const double sums = shape.rows * shape.columns, bytes = sums * BytesOf(p.out.type);
-  const double unstaged_bytes =
+  const double m = p.m, n = p.n, sums = shape.rows * shape.columns;
+  const double bytes = sums * (ExitFor(p) == Exit::kThreads ? 4 : BytesOf(p.out.type));
+  const double beyond_panels =
       std::max(0.0, bytes - shape.rows / kSlab * shape.panels * kPanelBytes);
-  const int stages = CeilDiv(p.k, kBlock) - (plan.splits - 1) * BlocksPerPart(p.k, plan.splits);
+  const int stages = CeilDiv(p.k, kBlock) - (plan.splits - 1) * BlocksPerPart(p.k, plan);
   const double slowdown = plan.paired || shape.rows == kSlab ? 1 : kUnpairedSlowdown;
   const double per_tile = stages * shape.stage_cycles * slowdown + kCyclesPerTile +
-                          sums * kCyclesPerStagedSum + unstaged_bytes / kLeavingBytesPerCycle;
-  const double computing = Cut(p, plan, multiprocessors).rounds * per_tile;
+                          bytes * kToStage + beyond_panels * kToStore;
 
-  const double m = p.m, n = p.n;
-  const double moving =
-      p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type)) / kMemoryBytesPerCycle;
-  const double overlapped = std::max(computing, moving) + std::min(computing, moving) / 4;
-
-  // Nothing hides the last tile's way out, nor that of the parts of a split.
-  const double leaving = (bytes + (plan.splits - 1) * sums * 2.5) / kLeavingBytesPerCycle;
-  return overlapped + leaving + plan.paired * kCyclesToPair + (plan.splits > 1) * kCyclesToSplit;
+  const double problem_bytes = p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type));
+  const double to_split = kCyclesToSplit + (plan.splits - 1) * sums * 4 * kToSend;
+  const double once = problem_bytes * sums * kToWaitForMemory + bytes * kToStore +
+                      (plan.paired       ? kCyclesToPair
+                       : plan.splits > 1 ? to_split
+                                         : 0);
+  return Cut(p, plan, multiprocessors).rounds * per_tile + once;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The shapes of tile that are compiled, and how a problem is cut into them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "problem.h"
@@ -25,13 +26,13 @@ struct Shape {
 
 inline constexpr std::array<Shape, 9> kShapes = {{
     {128, 256, false, 4, 1120},
-    {128, 192, false, 3, 860},
-    {128, 128, false, 4, 700},
-    {128, 64, false, 2, 430},
-    {64, 64, false, 6, 300},
-    {128, 256, true, 4, 1580},
-    {128, 192, true, 6, 1200},
-    {128, 128, true, 4, 820},
+    {128, 192, false, 3, 905},
+    {128, 128, false, 4, 720},
+    {128, 64, false, 2, 420},
+    {64, 64, false, 6, 305},
+    {128, 256, true, 4, 1515},
+    {128, 192, true, 6, 1125},
+    {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
 }};
 
@@ -48,11 +49,31 @@ struct Plan {
   constexpr int cluster_size() const { return paired ? 2 : splits; }
 };
 
-// The blocks of K in each part of a split but the last, which takes the rest. That is at least as
-// many, so that the other parts are on their way while it finishes.
-inline int BlocksPerPart(int k, int splits) { return CeilDiv(k, kBlock) / splits; }
+// The blocks of K in each part of a split but the last. That takes the rest, which is more, so that
+// the other parts travel while it finishes.
+inline int BlocksPerPart(int k, const Plan& plan) {
+  const int blocks = CeilDiv(k, kBlock);
+  const int lead = std::min({kShapes[plan.shape].columns / 16, 4, blocks / 14});
+  return plan.splits == 1 ? blocks : (blocks - lead) / plan.splits;
+}
 
-// The plan that should be fastest on so many multiprocessors. It depends on shapes alone.
+// How the panels reach the result.
+enum class Exit : int32_t {
+  kCopy,     // The copy engine stores the panels, while the next tile is multiplied.
+  kCopyAdd,  // It adds them to a float32 result.
+  kThreads,  // The warpgroup reads them back, and `Finish`es them. This serves any result.
+};
+
+inline Exit ExitFor(const Problem& p) {
+  const Result& out = p.out;
+  const bool aligned = int64_t{p.n} * BytesOf(out.type) % 16 == 0;
+  if (!aligned || out.bias || out.gelu) return Exit::kThreads;
+  if (!out.addend) return Exit::kCopy;
+  return out.addend == out.values && out.type == Type::kF32 ? Exit::kCopyAdd : Exit::kThreads;
+}
+
+// The plan that should be fastest on so many multiprocessors. Nothing is timed, so a problem
+// always gets the same one.
 Plan Choose(const Problem& problem, int multiprocessors);
 
 }  // namespace jaxbf16::gemm

@@ -42,8 +42,9 @@ struct Problem {
   int32_t batch, m, n, k;
   Operand a, b;
   Result out;
-  Unquantized wide_a;      // If given, it stands for a's values and scales.
-  bool a_is_late = false;  // The stream's last kernel is writing a, and lets this one start early.
+  Unquantized wide_a;  // If given, it stands for a's values and scales.
+  // The stream's last kernel is writing a, and lets this one start early. All else is ready.
+  bool a_is_late = false;
 };
 
 }  // namespace jaxbf16::gemm

@@ -18,6 +18,7 @@ struct Config {
   static constexpr int kPanels = kShapes[kShape].panels;
   static constexpr bool kColumnScales = kShapes[kShape].column_scales;
   static constexpr bool kCanSplit = kShapes[kShape].most_splits() > 1;
+  static constexpr bool kReleasesFirst = kRows > kColumns;  // As measured. See `FinishStage`.
   static constexpr bool kCanQuantize = kShapes[kShape].can_quantize();
 
   static constexpr int kWarpgroups = kRows / kSlab;  // Those that multiply.
@@ -31,7 +32,7 @@ struct Config {
   static constexpr int kScaleBytes = 4 * (kRows + std::max(kRightScales, 4));
   static constexpr int kStageBytes = (kRows + kColumns) * kBlock;
   static constexpr int kRingBytes = kMostSharedBytes - kWarpgroups * kPanels * kPanelBytes - 256;
-  static constexpr int kMostStages = 10;  // Deeper rings only make memory answer later.
+  static constexpr int kMostStages = 10;  // Deeper rings were no faster.
   static constexpr int kStages =
       std::min(kMostStages, (kRingBytes - kScaleBytes) / (kStageBytes + kScaleBytes));
 };

@@ -50,7 +50,7 @@ class DenseScheduler {
   DenseScheduler(const Plan& plan, int batch, int rows, int columns, int k)
       : paired_(plan.paired),
         last_part_(plan.splits - 1),
-        part_blocks_(BlocksPerPart(k, plan.splits)),
+        part_blocks_(BlocksPerPart(k, plan)),
         k_blocks_(CeilDiv(k, kBlock)),
         tile_rows_(kShapes[plan.shape].rows),
         tile_columns_(kShapes[plan.shape].columns),

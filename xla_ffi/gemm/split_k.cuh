@@ -13,7 +13,7 @@ template <typename C>
 __device__ bool AddParts(Shared<C>& shared, int warpgroup, Sums<C>& sums) {
   constexpr uint32_t kVectors = C::kColumns / 8, kStride = kWarpgroup * sizeof(float4);
   constexpr uint32_t kPartBytes = kVectors * kStride;
-  const uint32_t thread = FreshThreadIndex(), senders = gridDim.x - 1;
+  const uint32_t thread = FreshIndexInWarpgroup(), senders = gridDim.x - 1;
   const uint32_t inbox = SharedAddress(shared.panels[warpgroup]) + thread * sizeof(float4);
   uint64_t& arrived = shared.parts_arrived[warpgroup];
 
@@ -22,7 +22,8 @@ __device__ bool AddParts(Shared<C>& shared, int warpgroup, Sums<C>& sums) {
     const uint32_t barrier = InBlock(SharedAddress(&arrived), senders);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      // Adding zero makes copies, so that the sums themselves may stay in any registers.
+      // The compiler cannot drop `+ 0`, which changes -0. So it sends copies, and the sums
+      // themselves may stay in any registers.
       const float* four = sums + 4 * i;
       Send(to + i * kStride, {four[0] + 0, four[1] + 0, four[2] + 0, four[3] + 0}, barrier);
     }
@@ -30,7 +31,8 @@ __device__ bool AddParts(Shared<C>& shared, int warpgroup, Sums<C>& sums) {
   }
 
   if (thread == 0) ArriveExpecting(arrived, senders * kPartBytes);
-  Await(arrived, 0);
+  while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &arrived, 0u)) {
+  }
   // Always in this order, so that every run gives the same bits.
 #pragma unroll 1
   for (uint32_t sender = 0; sender < senders; ++sender) {
