@@ -151,27 +151,36 @@ class Epilogue {
       });
 #pragma unroll
       for (int i = kTaken; i < C::kColumns / 2; ++i) sums[i - kTaken] = sums[i];
-      by_threads ? FinishPanels(locate(), 2 * first, 2 * kPerRound) : HandOverPanels();
+      if (!by_threads) {
+        HandOverPanels();
+      } else if (to_.n % 4 == 0) {
+        FinishPanels<4>(locate(), 2 * first, 2 * kPerRound);
+      } else {
+        FinishPanels<1>(locate(), 2 * first, 2 * kPerRound);
+      }
     }
   }
 
-  // A warp takes 16 rows of a panel at a time.
+  // A warp takes 16 rows of a panel at a time, and each lane kWidth neighbours in some of them.
+  template <int kWidth>
   __device__ void FinishPanels(const Tile& tile, int first, int count) {
-    constexpr uint32_t kTurnsPerPanel = Square::kWidth / 16;
+    constexpr uint32_t kTurnsPerPanel = Square::kWidth / kFinishedAtOnce, kAcross = kWarp / kWidth;
     const uint32_t thread = FreshIndexInWarpgroup(), lane = thread % kWarp;
+    const uint32_t column = lane % kAcross * kWidth;
     SyncWarpgroup(warpgroup_);
 #pragma unroll 1
     for (uint32_t turn = thread / kWarp; turn < count * kTurnsPerPanel; turn += 4) {
-      const int panel = turn / kTurnsPerPanel, row = turn % kTurnsPerPanel * 16 + lane / 8;
-      const uint32_t from = SharedAddress(panels_) + panel * kPanelBytes;
-      float sums[kFinishedRows][4];
+      const uint32_t panel = turn / kTurnsPerPanel;
+      const uint32_t row = turn % kTurnsPerPanel * kFinishedAtOnce + lane / kAcross;
+      const uint32_t from =
+          SharedAddress(panels_) + panel * kPanelBytes + column % 4 * sizeof(float);
+      Vector<float, kWidth> sums[kFinishedAtOnce / kWidth];
 #pragma unroll
-      for (int i = 0; i < kFinishedRows; ++i) {
-        const float4 four = InShared<float4>(from + Swizzled(row + 4 * i, lane % 8));
-        sums[i][0] = four.x, sums[i][1] = four.y, sums[i][2] = four.z, sums[i][3] = four.w;
+      for (int i = 0; i < kFinishedAtOnce / kWidth; ++i) {
+        sums[i] = InShared<Vector<float, kWidth>>(from + Swizzled(row + i * kWidth, column / 4));
       }
       const int2 corner = Square::Corner(tile, warpgroup_, first + panel, true, transposed());
-      Finish(to_.result, to_.m, to_.n, tile.batch, corner.y + row, corner.x + lane % 8 * 4, sums);
+      Finish(to_.result, to_.m, to_.n, tile.batch, corner.y + row, corner.x + column, sums);
     }
   }
 

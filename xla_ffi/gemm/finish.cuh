@@ -8,9 +8,9 @@
 
 namespace jaxbf16::gemm {
 
-template <typename T>
-struct alignas(4 * sizeof(T)) Quad {
-  T of[4];
+template <typename T, int kCount>
+struct alignas(kCount * sizeof(T)) Vector {
+  T of[kCount];
 };
 
 // Calls `use` with a pointer of the C++ type that `type` names.
@@ -32,60 +32,56 @@ __device__ inline float Gelu(float x) {
   return __fdividef(x, 1 + __expf(-2 * u));
 }
 
-inline constexpr int kFinishedRows = 4;  // By one thread at a time, so that their loads overlap.
+inline constexpr int kFinishedAtOnce = 16;  // By one thread, so that their loads overlap.
 
-// Takes four columns from `column` on, in every fourth row from `row` on.
-__device__ inline void Finish(const Result& out, int m, int n, int batch, int row, int column,
-                              float (&sums)[kFinishedRows][4]) {
-  const int last = n - 1 - column;
-  if (last < 0) return;
+// Takes kWidth columns from `column` on, in every kWidth-th row from `row` on. kWidth divides n.
+template <int kWidth>
+__device__ void Finish(const Result& out, int m, int n, int batch, int row, int column,
+                       Vector<float, kWidth> (&sums)[kFinishedAtOnce / kWidth]) {
+  if (column >= n) return;
+  const int64_t first = (int64_t{batch} * m + row) * n + column;
+  const auto vector_at = [](auto* address) {
+    return reinterpret_cast<Vector<std::remove_pointer_t<decltype(address)>, kWidth>*>(address);
+  };
+  // `visit` gets each row's sums, whether the result has that row, and where it starts there.
+  const auto for_rows = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kFinishedAtOnce / kWidth; ++i) {
+      visit(sums[i].of, row + i * kWidth < m, first + int64_t{i * kWidth} * n);
+    }
+  };
+  const auto add = [](float* to, const auto& terms) {
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) to[j] += float(terms.of[j]);
+  };
+
   if (out.bias) {
     WithType(out.bias_type, out.bias, [&](auto* bias) {
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float term = bias[column + min(j, last)];
-#pragma unroll
-        for (auto& sum : sums) sum[j] += term;
-      }
+      const auto terms = *vector_at(bias + column);
+      for_rows([&](float* sum, bool, int64_t) { add(sum, terms); });
     });
   }
-  const int64_t first = (int64_t{batch} * m + row) * n + column, stride = int64_t{4} * n;
   if (out.addend) {
     WithType(out.type, out.addend, [&](auto* addend) {
-#pragma unroll
-      for (int i = 0; i < kFinishedRows; ++i) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          sums[i][j] += row + 4 * i < m && j <= last ? float(addend[first + i * stride + j]) : 0;
-      }
+      using Terms = std::remove_pointer_t<decltype(vector_at(addend))>;
+      for_rows([&](float* sum, bool inside, int64_t at) {
+        add(sum, inside ? Terms(*vector_at(addend + at)) : Terms{});
+      });
     });
   }
   if (out.gelu) {
+    for_rows([](float* sum, bool, int64_t) {
 #pragma unroll
-    for (auto& four : sums) {
-#pragma unroll
-      for (float& sum : four) sum = Gelu(sum);
-    }
+      for (int j = 0; j < kWidth; ++j) sum[j] = Gelu(sum[j]);
+    });
   }
   WithType(out.type, out.values, [&](auto* values) {
-    using T = std::remove_pointer_t<decltype(values)>;
-    const auto each_row = [&](auto store) {
+    for_rows([&](const float* sum, bool inside, int64_t at) {
+      std::remove_pointer_t<decltype(vector_at(values))> rounded;
 #pragma unroll
-      for (int i = 0; i < kFinishedRows; ++i) {
-        const Quad<T> quad = {T(sums[i][0]), T(sums[i][1]), T(sums[i][2]), T(sums[i][3])};
-        if (row + 4 * i < m) store(values + first + i * stride, quad);
-      }
-    };
-    if (n % 4 == 0) {
-      each_row([&](T* to, Quad<T> quad) { *reinterpret_cast<Quad<T>*>(to) = quad; });
-    } else {
-      each_row([&](T* to, Quad<T> quad) {
-#pragma unroll
-        for (int j = 0; j < 4; ++j) {
-          if (j <= last) to[j] = quad.of[j];
-        }
-      });
-    }
+      for (int j = 0; j < kWidth; ++j) rounded.of[j] = sum[j];
+      if (inside) *vector_at(values + at) = rounded;
+    });
   });
 }
 

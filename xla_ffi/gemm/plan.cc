@@ -88,9 +88,11 @@ Plan Choose(const Problem& problem, int multiprocessors) {
     }
   }
 
-  // No more clusters than the rounds need: idle multiprocessors leave the others their power.
+  // No more clusters than the rounds need, for idle multiprocessors leave the others their power.
+  // Wide tiles with a short K did better on all of them.
   const Tiling tiling = Cut(problem, best, multiprocessors);
-  best.clusters = CeilDiv(tiling.tiles, tiling.rounds);
+  const bool takes_all = best.paired && problem.k < 2048 && tiling.rounds > 1;
+  best.clusters = takes_all ? multiprocessors / 2 : CeilDiv(tiling.tiles, tiling.rounds);
   best.band = kBandRows / (kShapes[best.shape].rows << best.paired);
   return best;
 }
