@@ -110,6 +110,7 @@ class MainLoop {
     uint64_t& full = shared_.full[at_.stage];
     const bool late = C::kReleasesFirst && !ptx::mbarrier_test_wait_parity(&full, at_.parity);
     if (!C::kReleasesFirst && more) Await(full, at_.parity);
+    __syncwarp();  // The lane that arrives speaks for the scales that all have read.
     WgmmaWait();
     ArriveIf(releases_, empty);
     return more && late;
