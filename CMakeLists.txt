@@ -43,6 +43,7 @@ nanobind_add_module(_native NOMINSIZE
   xla_ffi/split.cu)
 target_compile_features(_native PRIVATE cxx_std_17 cuda_std_17)
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
+# Device code calls the standard library's constexpr functions.
 target_compile_options(_native PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
   $<$<COMPILE_LANGUAGE:CUDA>:-lineinfo --expt-relaxed-constexpr>)

@@ -63,7 +63,8 @@ def test_two_meshes_in_one_program_compiled_long_after_lowering(rng):
 
 
 CUSTOM_CALLS = [
-    jax.export.DisabledSafetyCheck.custom_call(f"jaxbf16_{op}") for op in ("quantize", "fp8_gemm")
+    jax.export.DisabledSafetyCheck.custom_call(f"jaxbf16_{op}")
+    for op in ("quantize", "fp8_gemm", "fp8_gemm_cuda", "fp8_gemm_quantizing")
 ]
 
 

@@ -134,7 +134,7 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             [((1, 8, 256), E4M3), ((1, 8, 1), F32)] * 2,
             [((1, 8, 8), BF16), ((256,), np.uint8)],
             GEMM,
-            r"a.scales must have shape \[1, 8, 2\], got \[1, 8, 1\]",
+            r"b.scales must have shape \[1, 8, 2\], got \[1, 8, 1\]",
         ),
         (
             "fp8_gemm",
