@@ -48,7 +48,7 @@ def _check_sizes(a: tuple[int, ...], b: tuple[int, ...]) -> None:
 
 
 def is_faster(a: Quantized, b: Quantized, epilogue: Epilogue) -> bool:
-    """Than cuBLASLt. This is the rule of "auto", and docs/performance.md has its evidence."""
+    """Than cuBLASLt. This is the rule of "auto", which docs/gemm.md sets out."""
     if not cublaslt.takes_as_it_is(a, b, epilogue):
         return True
     m, n = a.shape[1], b.shape[1]

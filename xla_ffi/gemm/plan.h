@@ -50,7 +50,7 @@ struct Plan {
 };
 
 // The blocks of K in each part of a split but the last. That takes the rest, which is more, so that
-// the other parts travel while it finishes.
+// the other parts travel while it finishes. The lead grows with their size, but stays small.
 inline int BlocksPerPart(int k, const Plan& plan) {
   const int blocks = CeilDiv(k, kBlock);
   const int lead = std::min({kShapes[plan.shape].columns / 16, 4, blocks / 14});
