@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxbf16._ops.checks import E4M3, E5M2
 from jaxbf16._ops.epilogue import Epilogue
-from jaxbf16._ops.gemm_call import call, pad_to, padded
+from jaxbf16._ops.gemm_call import K_MULTIPLE, call, pad_to, padded
 from jaxbf16._ops.quantized import BLOCK, TILE, Quantized, in_row_blocks
 
 M_MULTIPLE, N_MULTIPLE = 4, 8
@@ -65,7 +65,7 @@ def _workspace_bytes(*operands: Quantized) -> int:
 
 def _call(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | None) -> jax.Array:
     m, n = a.shape[1], b.shape[1]
-    a, b = padded(a, M_MULTIPLE, 1), padded(b, N_MULTIPLE, 1)
+    a, b = padded(a, M_MULTIPLE, K_MULTIPLE), padded(b, N_MULTIPLE, K_MULTIPLE)
     if epilogue.bias is not None:
         epilogue = epilogue._replace(bias=pad_to(epilogue.bias, N_MULTIPLE))
     if epilogue.accumulate is not None:

@@ -32,12 +32,12 @@ def _why_no_kernels_on(platform: str) -> str:
 
 
 def choose(op: str, requested: Backend, native: Sequence[Backend], platform: str) -> Backend:
-    """Resolves `requested` for `platform`. An op with several `native` ones may get "auto" back."""
+    """Gives "xla", or else `requested`: with "auto", the op picks among its `native` ones."""
     if requested == "xla" or not native:
         return "xla"
     obstacle = _why_no_kernels_on(platform)
     if not obstacle:
-        return native[0] if requested == "auto" and len(native) == 1 else requested
+        return requested
     if requested != "auto":
         raise ValueError(
             f'{op}: the {requested!r} back end cannot serve: {obstacle}. Use backend="xla" or '
