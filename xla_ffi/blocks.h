@@ -9,6 +9,9 @@ namespace jaxbf16 {
 
 inline constexpr int kBlock = 128;
 
+// The GEMM counts in 32 bits, to the end of its last tile.
+inline constexpr int64_t kLongestAxis = INT32_MAX - 1024;
+
 // Which elements share a scale. jaxbf16/_ops/quantized.py has the same numbering.
 enum class Blocking : int32_t {
   kNone = 0,

@@ -1,33 +1,12 @@
 // The handlers of `fp8_gemm` on the "cuda" back end, whose kernel is in gemm/.
 #include "fp8_gemm.h"
 #include "gemm/launch.h"
+#include "gemm_buffers.h"
 #include "handlers.h"
 #include "quantize.h"
 
 namespace jaxbf16 {
 namespace {
-
-constexpr int64_t kLongestAxis = INT32_MAX - 1024;  // So that the end of a last tile fits too.
-
-gemm::Type TypeOf(ffi::DataType type) {
-  switch (type) {
-    case ffi::F8E4M3FN:
-      return gemm::Type::kE4M3;
-    case ffi::F8E5M2:
-      return gemm::Type::kE5M2;
-    case ffi::BF16:
-      return gemm::Type::kBf16;
-    case ffi::F16:
-      return gemm::Type::kF16;
-    default:
-      return gemm::Type::kF32;
-  }
-}
-
-gemm::Operand OperandOf(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking) {
-  return {values.untyped_data(), TypeOf(values.element_type()), scales.typed_data<float>(),
-          blocking};
-}
 
 // Fills in all but a and the addends.
 ffi::Error Describe(int device, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
@@ -92,8 +71,7 @@ ffi::Error Fp8GemmQuantizing(cudaStream_t stream, int32_t device, ffi::AnyBuffer
         .x = x.untyped_data(),
         .rows = p.m,
         .columns = p.k,
-        .row_tiles = static_cast<uint32_t>(CeilDiv(p.m, kBlock)),
-        .column_tiles = static_cast<uint32_t>(CeilDiv(p.k, kBlock)),
+        .padded_rows = p.m,
         .row_major = {Blocking::kRow, static_cast<uint8_t*>(a->untyped_data()),
                       a_scales->typed_data<float>()},
         .power_of_two = power_of_two,

@@ -43,40 +43,42 @@ ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
   RETURN_IF_ERROR(CheckRank("quantize: x", x, 3));
   const Shape shape = ShapeOf(x);
   RETURN_IF_ERROR(CheckBuffer("quantize: x", x, {ffi::BF16, ffi::F16, ffi::F32}, shape));
-  if (column_major == Blocking::kRow) {
-    return Invalid("quantize: 1x128 blocks cannot be written column-major");
-  }
-  const int64_t row_tiles = CeilDiv(shape[1], kBlock), column_tiles = CeilDiv(shape[2], kBlock);
-  const int64_t tiles = shape[0] * row_tiles * column_tiles;
-  if (tiles > std::numeric_limits<int32_t>::max()) {
-    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ", Listed(shape));
-  }
-
-  quantize::Problem problem{x.untyped_data(),
-                            shape[1],
-                            shape[2],
-                            static_cast<uint32_t>(row_tiles),
-                            static_cast<uint32_t>(column_tiles),
-                            {},
-                            {},
-                            power_of_two};
-  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
-  size_t next = 0;
-  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, problem.row_major));
-  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, column_major, problem.column_major));
-  if (next != results.size()) {
-    return Invalid("quantize: needs ", next, " results, got ", results.size());
-  }
-  if (tiles == 0) return ffi::Error::Success();
-  return quantize::Launch(problem, shape[0], x.element_type(), e5m2, stream);
+  quantize::Problem p{.x = x.untyped_data(),
+                      .rows = shape[1],
+                      .columns = shape[2],
+                      .padded_rows = shape[1],
+                      .power_of_two = power_of_two};
+  RETURN_IF_ERROR(quantize::TakeOutputs(results, shape[0], e5m2, row_major, column_major, p));
+  return quantize::Launch(p, shape[0], x.element_type(), e5m2, stream);
 }
 
 }  // namespace
 
-ffi::Error quantize::Launch(const Problem& problem, int64_t matrices, ffi::DataType input,
-                            bool e5m2, cudaStream_t stream) {
+ffi::Error quantize::TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                                 Blocking row_major, Blocking column_major, Problem& p) {
+  if (column_major == Blocking::kRow) {
+    return Invalid("quantize: 1x128 blocks cannot be written column-major");
+  }
+  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
+  const Shape shape = {matrices, p.rows, p.columns}, padded = {matrices, p.padded_rows, p.columns};
+  size_t next = 0;
+  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p.row_major));
+  RETURN_IF_ERROR(TakeOutput(results, next, padded, type, column_major, p.column_major));
+  if (next == results.size()) return ffi::Error::Success();
+  return Invalid("quantize: needs ", next, " results, got ", results.size());
+}
+
+ffi::Error quantize::Launch(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
+                            cudaStream_t stream) {
+  const int64_t down = CeilDiv(p.padded_rows, kBlock), across = CeilDiv(p.columns, kBlock);
+  const int64_t tiles = matrices * down * across;
+  if (tiles > std::numeric_limits<int32_t>::max()) {
+    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
+                   Listed(Shape{matrices, p.rows, p.columns}));
+  }
+  if (tiles == 0) return ffi::Error::Success();
   const auto kernel = e5m2 ? KernelFor<__NV_E5M2>(input) : KernelFor<__NV_E4M3>(input);
-  kernel<<<matrices * problem.row_tiles * problem.column_tiles, kThreads, 0, stream>>>(problem);
+  kernel<<<tiles, kThreads, 0, stream>>>(p, down, across);
   return CheckCuda("quantize", cudaGetLastError());
 }
 

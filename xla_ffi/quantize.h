@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checks.h"
+#include "groups.h"
 
 namespace jaxbf16::quantize {
 
@@ -16,13 +17,18 @@ struct Output {
 struct Problem {
   const void* x;
   int64_t rows, columns;
-  uint32_t row_tiles, column_tiles;
+  int64_t padded_rows;  // Those of the column-major result. Without groups, they are x's.
   Output row_major, column_major;
   bool power_of_two;
   bool starts_next = false;  // The stream's next kernel may start, and waits for what it needs.
+  Groups groups;             // If it has spans, each of their pieces is one row of tiles.
 };
 
-// For `matrices` of x, in bf16, f16 or f32. There must be from 1 to 2^31 - 1 tiles.
+// Checks `results` as the values and scales of each orientation asked for, and enters them.
+ffi::Error TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                       Blocking row_major, Blocking column_major, Problem& problem);
+
+// For `matrices` of x, in bf16, f16 or f32.
 ffi::Error Launch(const Problem& problem, int64_t matrices, ffi::DataType input, bool e5m2,
                   cudaStream_t stream);
 

@@ -116,27 +116,42 @@ __device__ void EncodePatch(const Octet<Pair> (&patch)[kPatch], Inverse inverse,
   }
 }
 
+// Where in x a row of tiles starts, where the rows that it reads end, and those that it writes.
+struct Rows {
+  int64_t top, read_end, end;
+};
+
+__device__ inline Rows RowsOf(const Problem& p, int64_t row_tile) {
+  if (!p.groups.spans) return {row_tile * kBlock, p.rows, p.rows};
+  const int found = p.groups.Find(row_tile);
+  const Span span = p.groups.spans[found];
+  const int64_t top = span.first + (row_tile - span.first_piece) * kBlock;
+  return {top, found < p.groups.grouped_spans() ? span.end : 0, span.end};
+}
+
 // Four resident blocks keep enough loads in flight while some of them compute.
 template <typename Pair>
 inline constexpr int kResidentBlocks = sizeof(Pair) == 4 ? 4 : 2;
 
 template <typename Pair, __nv_fp8_interpretation_t kFormat>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const Problem p) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>)
+    Kernel(const Problem p, uint32_t row_tiles, uint32_t column_tiles) {
   using T = decltype(Pair::x);
   __shared__ Shared shared;
   if (p.starts_next) cudaTriggerProgrammaticLaunchCompletion();
 
-  const uint32_t tiles = p.row_tiles * p.column_tiles;
+  const uint32_t tiles = row_tiles * column_tiles;
   const int64_t matrix = blockIdx.x / tiles;
   const uint32_t tile = blockIdx.x % tiles;
-  const int64_t row_tile = tile / p.column_tiles, column_tile = tile % p.column_tiles;
-  const int64_t top = row_tile * kBlock, left = column_tile * kBlock;
+  const int64_t row_tile = tile / column_tiles, column_tile = tile % column_tiles;
+  const auto [top, read_end, end] = RowsOf(p, row_tile);
+  const int64_t left = column_tile * kBlock;
   const int64_t offset = matrix * p.rows * p.columns;
   const int down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
   const int row = down * kPatch, column = across * kPatch;
 
   Octet<Pair> patch[kPatch];
-  Load(Window(static_cast<const T*>(p.x) + offset, p.rows, p.columns, top + row, left + column),
+  Load(Window(static_cast<const T*>(p.x) + offset, read_end, p.columns, top + row, left + column),
        patch);
 
   // Each patch reports the maxima of its lines. A tile's maximum comes from those of its columns.
@@ -163,9 +178,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const 
     const int64_t line = (owns_row ? top : left) + threadIdx.x % kBlock;
     const int64_t lines = owns_row ? p.rows : p.columns;
     const int64_t block =
-        owns_row ? matrix * p.column_tiles + column_tile : matrix * p.row_tiles + row_tile;
+        owns_row ? matrix * column_tiles + column_tile : matrix * row_tiles + row_tile;
     const Blocking mine = owns_row ? Blocking::kRow : Blocking::kColumn;
-    if (line < lines) {
+    if (line < (owns_row ? end : p.columns)) {
       if (p.row_major.blocking == mine) p.row_major.scales[block * lines + line] = scale.value;
       if (p.column_major.blocking == mine)
         p.column_major.scales[block * lines + line] = scale.value;
@@ -180,7 +195,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const 
       const uint32_t* amax = &shared.warp_amax[kBlock / kWarp];
       const Scale scale =
           ScaleFor<kFormat>(max(max(amax[0], amax[1]), max(amax[2], amax[3])), p.power_of_two);
-      const int64_t index = kTransposed ? column_tile * p.row_tiles + row_tile : tile;
+      const int64_t index = kTransposed ? column_tile * row_tiles + row_tile : tile;
       if (threadIdx.x == 0) out.scales[matrix * tiles + index] = scale.value;
       EncodePatch<kFormat, kTransposed>(patch, [&](int, int) { return scale.inverse; }, bytes);
     } else if (kTransposed || out.blocking == Blocking::kColumn) {
@@ -195,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const 
   uint2 bytes[kPatch];
   if (p.row_major.blocking != Blocking::kNone) {
     encode(p.row_major, std::false_type{}, bytes);
-    Store(bytes, Window(p.row_major.values + offset, p.rows, p.columns, top + row, left + column));
+    Store(bytes, Window(p.row_major.values + offset, end, p.columns, top + row, left + column));
   }
 
   // Patches swap places across the diagonal, so that neighbouring threads store neighbouring
@@ -207,8 +222,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>) Kernel(const 
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) bytes[i] = shared.transposed[row + i][down ^ across];
-    Store(bytes,
-          Window(p.column_major.values + offset, p.columns, p.rows, left + row, top + column));
+    Store(bytes, Window(p.column_major.values + offset, p.columns, p.padded_rows, left + row,
+                        row_tile * kBlock + column));
   }
 }
 

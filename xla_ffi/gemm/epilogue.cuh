@@ -15,12 +15,26 @@ struct Destination {
   Exit exit;
   bool transposed;
 
-  __device__ bool in_floats() const { return result.type == Type::kF32 || exit == Exit::kThreads; }
+  template <typename C>
+  __device__ bool in_floats() const {
+    return !C::kPlain && (result.type == Type::kF32 || exit == Exit::kThreads);
+  }
+
+  // Only b's rows fill a tile that is narrower than a square.
+  template <typename C>
+  __device__ bool is_transposed() const {
+    return C::kColumns < kSlab || (!C::kPlain && transposed);
+  }
+
+  template <typename C>
+  __device__ int panels_per_round() const {
+    return in_floats<C>() ? C::kPanels / 2 * 2 : C::kPanels;
+  }
 
   // Nothing overlaps a block's last tile. If that is one panel, threads store it the sooner.
   template <typename C>
   __device__ bool skips_copy(const Job& job) const {
-    return Squares<C>::kCount == 1 && job.is_last && !in_floats();
+    return C::kCanSkipCopy && job.is_last && !in_floats<C>();
   }
 };
 
@@ -28,9 +42,9 @@ struct Destination {
 template <typename C, typename Scheduler>
 __device__ void Store(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& map,
                       const Destination& to, int warpgroup) {
-  const int panels = Squares<C>::kCount << to.in_floats();
-  const int per_round = to.in_floats() ? C::kPanels / 2 * 2 : C::kPanels;
-  const bool adds = to.exit == Exit::kCopyAdd;
+  const int panels = Squares<C>::kCount << to.in_floats<C>();
+  const int per_round = to.panels_per_round<C>();
+  const bool adds = !C::kPlain && to.exit == Exit::kCopyAdd;
   uint32_t parity = 0;
   scheduler.ForEachJob([&](const Job& job) {
     if (to.skips_copy<C>(job)) return;
@@ -38,8 +52,8 @@ __device__ void Store(Shared<C>& shared, const Scheduler& scheduler, const CUten
     const auto for_panels = [&](int first, int count, auto visit) {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {
-        const int2 corner =
-            Squares<C>::Corner(tile, warpgroup, first + i, to.in_floats(), to.transposed);
+        const int2 corner = Squares<C>::Corner(tile, warpgroup, first + i, to.in_floats<C>(),
+                                               to.is_transposed<C>());
         const int32_t at[] = {corner.x, corner.y, tile.batch};
         visit(at, shared.panels[warpgroup] + i * kPanelBytes);
       }
@@ -81,7 +95,9 @@ class Epilogue {
   // Overwrites `sums`. `locate()` gives their tile.
   template <typename Locate>
   __device__ void Run(const Job& job, Sums<C>& sums, Locate locate) {
-    if (to_.in_floats()) return RunInFloats(sums, locate);
+    if constexpr (!C::kPlain) {
+      if (to_.in_floats<C>()) return RunInFloats(sums, locate);
+    }
     StageHalves(sums);
     to_.skips_copy<C>(job) ? StorePanel(locate()) : HandOverPanels();
   }
@@ -89,8 +105,7 @@ class Epilogue {
  private:
   using Square = Squares<C>;
 
-  // Only b's rows fill a tile that is narrower than a square.
-  __device__ bool transposed() const { return C::kColumns < kSlab || to_.transposed; }
+  __device__ bool transposed() const { return to_.is_transposed<C>(); }
 
   __device__ void AwaitPanels() { Await(shared_.panels_empty[warpgroup_], parity_ ^ 1); }
 
@@ -104,7 +119,7 @@ class Epilogue {
     static_assert(Square::kCount <= C::kPanels, "16-bit results leave in one round");
     AwaitPanels();
     WithConstant(transposed(), [&](auto transposed) {
-      WithConstant(to_.result.type == Type::kBf16, [&](auto bf16) {
+      WithConstant(C::kPlain || to_.result.type == Type::kBf16, [&](auto bf16) {
 #pragma unroll
         for (int i = 0; i < Square::kCount; ++i) {
           Square::template StageHalves<decltype(transposed)::value, decltype(bf16)::value>(
@@ -138,7 +153,7 @@ class Epilogue {
     constexpr int kPerRound = std::min(C::kPanels / 2, Square::kCount);
     constexpr int kTaken = kPerRound * Square::kSums;
     static_assert(Square::kCount % kPerRound == 0);
-    const bool by_threads = to_.exit == Exit::kThreads;
+    const bool by_threads = C::kCanFinish && to_.exit == Exit::kThreads;
 #pragma unroll 1
     for (int first = 0; first < Square::kCount; first += kPerRound) {
       by_threads ? SyncWarpgroup(warpgroup_) : AwaitPanels();
@@ -153,10 +168,9 @@ class Epilogue {
       for (int i = kTaken; i < C::kColumns / 2; ++i) sums[i - kTaken] = sums[i];
       if (!by_threads) {
         HandOverPanels();
-      } else if (to_.n % 4 == 0) {
-        FinishPanels<4>(locate(), 2 * first, 2 * kPerRound);
-      } else {
-        FinishPanels<1>(locate(), 2 * first, 2 * kPerRound);
+      } else if constexpr (C::kCanFinish) {
+        to_.n % 4 == 0 ? FinishPanels<4>(locate(), 2 * first, 2 * kPerRound)
+                       : FinishPanels<1>(locate(), 2 * first, 2 * kPerRound);
       }
     }
   }

@@ -13,6 +13,8 @@ inline constexpr uint32_t kWarpgroup = 4 * kWarp;
 
 // Threads and their registers.
 
+__device__ inline uint32_t Lane() { return threadIdx.x % kWarp; }
+
 // True in one thread of the warp, in a way that tells the compiler so.
 __device__ inline bool ElectOne() {
   uint32_t elected;
@@ -42,6 +44,11 @@ __device__ void GiveUpRegisters() {
 template <int kRegisters>
 __device__ void TakeRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// What a tf32 wgmma drops of x: it cuts off the last 13 bits.
+__device__ inline float BeyondTf32(float x) {
+  return x - __uint_as_float(__float_as_uint(x) & 0xffffe000);
 }
 
 // Shared memory.

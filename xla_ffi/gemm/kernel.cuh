@@ -10,6 +10,7 @@
 #include "main_loop.cuh"
 #include "quantizer.cuh"
 #include "split_k.cuh"
+#include "store_rows.cuh"
 
 namespace jaxbf16::gemm {
 
@@ -53,12 +54,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     const uint32_t of_right = quantizes ? args.source.TurnsPerStage() * kWarp : kArrivalsPerLoader;
     Initialize(shared.full, kArrivalsPerLoader + of_right);
   } else if (warp == 1 && ElectOne()) {
-    Initialize(shared.empty, 4 * C::kWarpgroups << args.paired);
+    Initialize(shared.empty, ArrivalsToEmpty<C>(args.paired));
   } else if (warp == 2 && ElectOne()) {
     args.left_boxes.Prefetch();
     if (!quantizes) args.right_boxes.Prefetch();
     Initialize(shared.panels_full, kWarpgroup);
-    Initialize(shared.panels_empty, 1);
+    Initialize(shared.panels_empty, Scheduler::kGroupsRows ? kWarp : 1);
     Initialize(shared.parts_arrived, 1);
   }
   __syncthreads();
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   // A wide tile's sums need the registers of the helpers.
   constexpr bool kMovesRegisters = C::kColumns >= 128;
-  constexpr int kHelperRegisters = C::kColumnScales ? 24 : 40;
+  constexpr int kHelperRegisters = 40;
   constexpr int kMathRegisters = (3 * 168 - kHelperRegisters) / 2;
 
   if (const int helper = warp - 4 * C::kWarpgroups; helper >= 0) {
@@ -77,7 +78,9 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (helper == 0) {
       Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, false);
     } else if (helper <= C::kWarpgroups) {
-      if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
+      if constexpr (Scheduler::kGroupsRows) {
+        StoreRows(shared, args.scheduler, args.out_map, args.out, helper - 1);
+      } else if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
         PrefetchTensorMap(&args.out_map);
         Store(shared, args.scheduler, args.out_map, args.out, helper - 1);
       }
@@ -97,10 +100,15 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
     args.scheduler.ForEachJob([&](const Job& job) {
       // A narrow tile waits for memory now, which is the time to find out where it is.
-      constexpr bool kLocatesFirst = C::kColumns <= kSlab;
+      constexpr bool kLocatesFirst = C::kCanSkipCopy;
       const Tile tile = kLocatesFirst ? Kept(args.scheduler.Locate(job)) : Tile{};
       Sums<C> sums;
-      main_loop.Run(job.k_end - job.k_begin, sums);
+      if (Scheduler::kGroupsDepth && job.k_end == job.k_begin) {
+#pragma unroll
+        for (float& sum : sums) sum = 0;
+      } else {
+        main_loop.Run(job.k_end - job.k_begin, sums);
+      }
       if (split && !AddParts(shared, warpgroup, sums)) return;
       epilogue.Run(job, sums, [&] { return kLocatesFirst ? tile : args.scheduler.Locate(job); });
     });

@@ -39,11 +39,13 @@ inline cudaError_t MapArray(CUtensorMap& map, const void* data, Type type, uint6
 
 inline cudaError_t MapOperand(Boxes& boxes, const Operand& operand, const Problem& p, int rows,
                               int box_rows) {
+  const bool batched = p.ragged == Ragged::kNo || (p.ragged == Ragged::kRows && &operand == &p.b);
   const auto map = [&](CUtensorMap& to, int box) {
-    return MapArray(to, operand.values, operand.type, p.batch, rows, p.k, box);
+    return MapArray(to, operand.values, operand.type, batched ? p.batch : 1, rows, p.k, box);
   };
   RETURN_IF_FAILED(map(boxes.whole, box_rows));
-  return map(boxes.last, (rows - 1) % box_rows + 1);
+  boxes.last = boxes.whole;
+  return rows % box_rows ? map(boxes.last, rows % box_rows) : cudaSuccess;
 }
 
 inline Side SideOf(const Operand& operand, int rows, int k, bool late) {
@@ -61,7 +63,8 @@ inline Side SideOf(const Operand& operand, int rows, int k, bool late) {
 // Cluster i starts on tile i of b only if one tile holds all of a's rows.
 inline HeadStart HeadStartFor(const Problem& p, const Plan& plan) {
   const Shape& shape = kShapes[plan.shape];
-  if (p.m > (plan.swapped ? shape.columns : shape.rows) || plan.paired) return {};
+  if (p.m > (plan.swapped ? shape.columns : shape.rows) || plan.paired || p.ragged != Ragged::kNo)
+    return {};
   const auto bytes = [&](int64_t rows, Type type) {
     return static_cast<uint32_t>(std::min<int64_t>(rows * p.k * BytesOf(type), INT32_MAX));
   };
@@ -75,14 +78,15 @@ inline HeadStart HeadStartFor(const Problem& p, const Plan& plan) {
           .part_bytes = static_cast<uint32_t>(BlocksPerPart(p.k, plan) * kBlock)};
 }
 
-inline cudaError_t Describe(const Problem& p, const Plan& plan, Arguments<DenseScheduler>& args) {
+template <typename Scheduler>
+cudaError_t Describe(const Problem& p, const Plan& plan, Arguments<Scheduler>& args) {
   const Shape& shape = kShapes[plan.shape];
   const Operand &left = plan.swapped ? p.b : p.a, &right = plan.swapped ? p.a : p.b;
   const int rows = plan.swapped ? p.n : p.m, columns = plan.swapped ? p.m : p.n;
   args = {.head_start = HeadStartFor(p, plan),
           .paired = plan.paired,
           .split = plan.splits > 1,
-          .scheduler = DenseScheduler(plan, p.batch, rows, columns, p.k),
+          .scheduler = Scheduler(plan, p),
           .left = SideOf(left, rows, p.k, p.a_is_late && !plan.swapped),
           .right = SideOf(right, columns, p.k, p.a_is_late && plan.swapped),
           .source = {p.wide_a, p.m, p.k},
@@ -92,31 +96,43 @@ inline cudaError_t Describe(const Problem& p, const Plan& plan, Arguments<DenseS
     RETURN_IF_FAILED(MapOperand(args.right_boxes, right, p, columns, shape.columns >> plan.paired));
   }
   if (args.out.exit == Exit::kThreads) return cudaSuccess;
-  return MapArray(args.out_map, p.out.values, p.out.type, p.batch, p.m, p.n,
-                  std::min(shape.columns, kSlab));
+  return MapArray(args.out_map, p.out.values, p.out.type, Scheduler::kGroupsRows ? 1 : p.batch, p.m,
+                  p.n, std::min(shape.columns, kSlab));
 }
 
-template <typename C>
+template <typename C, typename Scheduler = DenseScheduler>
 cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  Arguments<DenseScheduler> args;
+  Arguments<Scheduler> args;
   RETURN_IF_FAILED(Describe(problem, plan, args));
-  const auto kernel = Kernel<C, DenseScheduler>;
+  const auto kernel = Kernel<C, Scheduler>;
   RETURN_IF_FAILED(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)));
 
   const dim3 grid(plan.cluster_size(), plan.clusters);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = problem.a_is_late;
+  attributes[0].val.programmaticStreamSerializationAllowed =
+      problem.a_is_late || problem.ragged != Ragged::kNo;
   attributes[1].val.clusterDim = {grid.x, 1, 1};
   const unsigned count = grid.x > 1 ? 2 : 1;  // Even clusters of one block start later.
   const cudaLaunchConfig_t config{grid, C::kThreads, sizeof(Shared<C>), stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, args);
 }
 
+template <int kShape, Type kLeft, Type kRight>
+cudaError_t LaunchShape(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  if constexpr (kLeft == Type::kE4M3 && kRight == Type::kE4M3 &&
+                (!kShapes[kShape].column_scales || kShapes[kShape].can_quantize())) {
+    if (IsPlain(problem, plan)) {
+      return LaunchWith<Config<kShape, kLeft, kRight, Results::kPlain>>(problem, plan, stream);
+    }
+  }
+  return LaunchWith<Config<kShape, kLeft, kRight, Results::kAny>>(problem, plan, stream);
+}
+
 template <Type kLeft, Type kRight, size_t... kShape>
 constexpr auto Launchers(std::index_sequence<kShape...>) {
-  return std::array{LaunchWith<Config<kShape, kLeft, kRight>>...};
+  return std::array{LaunchShape<kShape, kLeft, kRight>...};
 }
 
 template <Type kLeft, Type kRight>

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "ring.cuh"
+#include "scales.cuh"
 #include "scheduler.cuh"
 
 namespace jaxbf16::gemm {
@@ -16,75 +16,57 @@ struct Boxes {
   __device__ void Prefetch() const { PrefetchTensorMap(&whole), PrefetchTensorMap(&last); }
 };
 
-// What a loader knows of its operand, apart from the boxes.
-struct Side {
-  const float* scales;
-  int64_t batch_stride;
-  int row_stride, k_stride;
-  int row_shift;  // log2 of the rows that share a scale.
-  int rows;
-  bool late;  // The kernel before this one may still be writing the operand.
-
-  // Rows past the edge read the last one's scale. Their results are dropped.
-  __device__ uint32_t Offset(int row) const {
-    return (min(row, rows - 1) >> row_shift) * row_stride;
-  }
-};
-
 inline constexpr uint32_t kArrivalsPerLoader = kWarp + 1;
 
 // The copy engine brings the values: it swizzles them, and fills the end of K with zeros.
-// The lanes bring the scales, for they need no alignment, and so any number of rows will do.
 // If `shares`, the two blocks of a cluster each bring half of the values to both.
 template <typename C, bool kLeft, typename Scheduler>
 __device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const Boxes& boxes,
                      const Side& side, bool shares) {
   constexpr int kRows = kLeft ? C::kRows : C::kColumns;
-  constexpr int kSpacing = kLeft ? 1 : C::kColumnsPerScale, kScales = kRows / kSpacing;
-  constexpr int kPerLane = CeilDiv(kScales, kWarp);
-  const int lane = threadIdx.x % kWarp;
   const int box = shares ? kRows / 2 : kRows, own = shares ? blockIdx.x * box : 0;
-  const int place = kLeft ? PlaceOfRow(lane) : C::kColumnScales ? PlaceOfColumn(lane) : lane;
+  ScaleLoader<C, kLeft>::Prepare(shared);
   if (side.late) cudaGridDependencySynchronize();
 
   Position<C> at;
   scheduler.ForEachJob([&](const Job& job) {
     const Tile tile = scheduler.Locate(job);
+    const bool batched = !Scheduler::kGroupsDepth && !(Scheduler::kGroupsRows && kLeft);
+    const int batch = batched ? tile.batch : 0;
     const int first = kLeft ? tile.row : tile.column;
     const uint32_t bytes = max(0, min(side.rows - first, kRows)) * kBlock;
     const int own_rows = side.rows - first - own;
     const CUtensorMap* map = own_rows >= box ? &boxes.whole : &boxes.last;
     const float* from =
-        side.scales + tile.batch * side.batch_stride + int64_t{job.k_begin} * side.k_stride;
-    // Each instruction in the loop below takes a turn from a warp that is promoting.
-    uint32_t offsets[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      offsets[i] = Kept(side.Offset(first + (i * kWarp + lane) * kSpacing));
-    }
+        side.scales + batch * side.batch_stride + int64_t{job.k_begin} * side.k_stride;
+    ScaleLoader<C, kLeft> scales(side, first);
 
 #pragma unroll 1
     for (int k = job.k_begin; k < job.k_end; ++k, from += side.k_stride, at.Advance()) {
       uint64_t& full = shared.full[at.stage];
+      scales.Fetch(from, side, job.k_end - k);
       Await(shared.empty[at.stage], at.parity ^ 1);
       if (ElectOne()) {
         auto& stage = shared.stages[at.stage];
         uint8_t* to = (kLeft ? stage.left : stage.right) + own * kBlock;
-        const int32_t corner[] = {k * kBlock, first + own, tile.batch};
+        const int32_t corner[] = {k * kBlock, first + own, batch};
         ArriveExpecting(full, bytes);
-        if (own_rows > 0 && shares) {
+        if (Scheduler::kGroupsRows && shares && tile.apart) {
+          for (int row = first; row < min(first + kRows, side.rows); row += box) {
+            const int32_t half[] = {k * kBlock, row, batch};
+            ptx::cp_async_bulk_tensor(
+                ptx::space_cluster, ptx::space_global, stage.right + (row - first) * kBlock,
+                side.rows - row >= box ? &boxes.whole : &boxes.last, half, &full);
+          }
+        } else if (own_rows > 0 && shares) {
           ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full,
                                     uint16_t{0b11});
         } else if (own_rows > 0) {
           ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full);
         }
       }
-      float* to = kLeft ? shared.scales[at.scales].left : shared.scales[at.scales].right;
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        if (lane < kScales) CopyAsync(to + i * kWarp + place, from + offsets[i]);
-      }
-      ptx::cp_async_mbarrier_arrive_noinc(&full);
+      auto& slot = shared.scales[at.scales];
+      scales.Deliver(from, kLeft ? slot.left : slot.right, full);
     }
   });
   AwaitCopies();

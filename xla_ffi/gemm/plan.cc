@@ -15,10 +15,13 @@ constexpr double kUnpairedSlowdown = 1.02;  // From the further reads of L2.
 constexpr double kToStage = 0.02, kToStore = 0.035, kToSend = 0.038;
 
 // A larger tile leaves room for fewer stages, and so waits more for memory: so many cycles for each
-// of its sums, and each byte of the problem.
+// of its sums, and each byte of the problem, or half as many in pairs.
 constexpr double kToWaitForMemory = 6e-9;
 
 constexpr int kBandRows = 2048;  // With a wave of tiles, a band makes about a square.
+
+// Means over the groups. Small ones mostly fit a tile of 64 rows, and pairs need two of 128.
+constexpr int kMostRowsOfSmallGroups = 48, kFewestRowsToPair = 256;
 
 struct Tiling {
   int64_t tiles;   // Or pairs of them.
@@ -36,6 +39,7 @@ bool Serves(const Problem& p, const Plan& plan, int multiprocessors) {
   const Shape& shape = kShapes[plan.shape];
   const Operand& right = plan.swapped ? p.a : p.b;
   if (right.blocking == Blocking::kRow && !shape.column_scales) return false;
+  if (right.blocking == Blocking::kTile && shape.scales_by_wgmma()) return false;
   if (shape.columns < kSlab && !(plan.swapped && p.m <= shape.columns)) return false;
   if (p.wide_a.values && !shape.can_quantize()) return false;
   if (plan.cluster_size() > multiprocessors) return false;
@@ -62,16 +66,46 @@ double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
 
   const double problem_bytes = p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type));
   const double to_split = kCyclesToSplit + (plan.splits - 1) * sums * 4 * kToSend;
-  const double once = problem_bytes * sums * kToWaitForMemory + bytes * kToStore +
+  const double once = problem_bytes * sums * kToWaitForMemory / (1 + plan.paired) +
+                      bytes * kToStore +
                       (plan.paired       ? kCyclesToPair
                        : plan.splits > 1 ? to_split
                                          : 0);
   return Cut(p, plan, multiprocessors).rounds * per_tile + once;
 }
 
+// The sizes are on the device, so this goes by their mean.
+Plan ChooseForRows(const Problem& p, int multiprocessors) {
+  const int spans = std::min(p.groups.grouped_spans(), p.m), mean = p.m / spans;
+  const int64_t across = CeilDiv(p.n, kShapes[kWide].columns);
+  const bool fills_wide =
+      p.n > kBlock && (p.m / kBlock + spans / 2) * across >= 2 * multiprocessors;
+  Plan plan{mean <= kMostRowsOfSmallGroups ? kSmall : fills_wide ? kWide : kSquare};
+  plan.paired =
+      plan.shape == kWide && mean >= kFewestRowsToPair && across % 2 == 0 && multiprocessors > 1;
+  return plan;
+}
+
+Plan ChooseForDepth(const Problem& p, int multiprocessors) {
+  const bool b_is_tiled = p.b.blocking == Blocking::kTile,
+             a_is_tiled = p.a.blocking == Blocking::kTile;
+  Plan plan{a_is_tiled || b_is_tiled ? kWide : kWideByColumn, a_is_tiled && !b_is_tiled};
+  plan.paired = (plan.swapped ? p.n : p.m) > kBlock && multiprocessors > 1;
+  return plan;
+}
+
+int BandFor(const Plan& plan) { return kBandRows / (kShapes[plan.shape].rows << plan.paired); }
+
 }  // namespace
 
 Plan Choose(const Problem& problem, int multiprocessors) {
+  if (problem.ragged != Ragged::kNo) {
+    const bool by_rows = problem.ragged == Ragged::kRows;
+    Plan plan = (by_rows ? ChooseForRows : ChooseForDepth)(problem, multiprocessors);
+    plan.splits = 1, plan.clusters = multiprocessors >> plan.paired, plan.band = BandFor(plan);
+    return plan;
+  }
+
   Plan best{};
   double least = std::numeric_limits<double>::infinity();
   for (int shape = 0; shape < static_cast<int>(kShapes.size()); ++shape) {
@@ -93,7 +127,7 @@ Plan Choose(const Problem& problem, int multiprocessors) {
   const Tiling tiling = Cut(problem, best, multiprocessors);
   const bool takes_all = best.paired && problem.k < 2048 && tiling.rounds > 1;
   best.clusters = takes_all ? multiprocessors / 2 : CeilDiv(tiling.tiles, tiling.rounds);
-  best.band = kBandRows / (kShapes[best.shape].rows << best.paired);
+  best.band = BandFor(best);
   return best;
 }
 

@@ -15,12 +15,13 @@ inline constexpr int kPanelBytes = kSlab * 128;  // Results leave in panels of 1
 // have a scale for each row at no cost.
 struct Shape {
   int rows, columns;
-  bool column_scales;  // So may the right one, for a second multiplication at each promotion.
+  bool column_scales;  // So may the right one, at a cost. See promotion.cuh.
   int panels;          // Of shared memory, for each warpgroup.
   int stage_cycles;    // For 128 elements of K, as measured on an H100.
 
   // The parts of a split K meet in the panels.
   constexpr int most_splits() const { return 1 + panels * kPanelBytes / (kSlab * columns * 4); }
+  constexpr bool scales_by_wgmma() const { return column_scales && columns > 128; }
   constexpr bool can_quantize() const { return columns == 16; }
 };
 
@@ -30,11 +31,14 @@ inline constexpr std::array<Shape, 9> kShapes = {{
     {128, 128, false, 4, 720},
     {128, 64, false, 2, 420},
     {64, 64, false, 6, 305},
-    {128, 256, true, 4, 1515},
-    {128, 192, true, 6, 1125},
+    {128, 256, true, 4, 1320},
+    {128, 192, true, 3, 1030},
     {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
 }};
+
+// Those that ragged products use.
+inline constexpr int kWide = 0, kSquare = 2, kSmall = 4, kWideByColumn = 5;
 
 inline constexpr int kMostQuantizedRows = 16;  // Of an a that the kernel quantizes itself.
 
@@ -70,6 +74,12 @@ inline Exit ExitFor(const Problem& p) {
   if (!aligned || out.bias || out.gelu) return Exit::kThreads;
   if (!out.addend) return Exit::kCopy;
   return out.addend == out.values && out.type == Type::kF32 ? Exit::kCopyAdd : Exit::kThreads;
+}
+
+// The commonest products get kernels with no other way out, which are up to 0.5% faster.
+inline bool IsPlain(const Problem& p, const Plan& plan) {
+  const bool narrow = kShapes[plan.shape].columns < kSlab;
+  return ExitFor(p) == Exit::kCopy && p.out.type == Type::kBf16 && plan.swapped == narrow;
 }
 
 // The plan that should be fastest on so many multiprocessors. Nothing is timed, so a problem

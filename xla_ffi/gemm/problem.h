@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "../blocks.h"
+#include "../groups.h"
 
 namespace jaxbf16::gemm {
 
@@ -37,6 +37,13 @@ struct Result {
   bool gelu = false;
 };
 
+// Which axis a batch of `Groups` divides.
+enum class Ragged : int32_t {
+  kNo,
+  kRows,   // a and the result have no batch. Each row meets the b of its group.
+  kDepth,  // a and b have no batch. Each result sums over the pieces of its group.
+};
+
 // out = a @ b.mT. K is a multiple of 16, so that rows are aligned for the copy engine.
 struct Problem {
   int32_t batch, m, n, k;
@@ -45,6 +52,8 @@ struct Problem {
   Unquantized wide_a;  // If given, it stands for a's values and scales.
   // The stream's last kernel is writing a, and lets this one start early. All else is ready.
   bool a_is_late = false;
+  Ragged ragged = Ragged::kNo;
+  Groups groups;  // The stream's last kernel is writing this table.
 };
 
 }  // namespace jaxbf16::gemm

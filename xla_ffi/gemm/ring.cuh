@@ -10,14 +10,25 @@ namespace jaxbf16::gemm {
 
 inline constexpr int kMostSharedBytes = 227 * 1024;
 
+// Which results a kernel can write.
+enum class Results {
+  kPlain,  // Those of `IsPlain`.
+  kBare,   // Those of ragged products: no `Finish`, and no split K.
+  kAny,
+};
+
 // What is known of a kernel when it is compiled.
-template <int kShape, Type kLeftType, Type kRightType>
+template <int kShape, Type kLeftType, Type kRightType, Results kResults>
 struct Config {
   static constexpr Type kLeft = kLeftType, kRight = kRightType;
   static constexpr int kRows = kShapes[kShape].rows, kColumns = kShapes[kShape].columns;
   static constexpr int kPanels = kShapes[kShape].panels;
   static constexpr bool kColumnScales = kShapes[kShape].column_scales;
-  static constexpr bool kCanSplit = kShapes[kShape].most_splits() > 1;
+  static constexpr bool kScalesByWgmma = kShapes[kShape].scales_by_wgmma();
+  static constexpr bool kPlain = kResults == Results::kPlain;
+  static constexpr bool kCanFinish = kResults == Results::kAny;
+  static constexpr bool kCanSplit = kResults != Results::kBare && kShapes[kShape].most_splits() > 1;
+  static constexpr bool kCanSkipCopy = kResults != Results::kBare && kColumns <= kSlab;
   static constexpr bool kReleasesFirst = kRows > kColumns;  // As measured. See `FinishStage`.
   static constexpr bool kCanQuantize = kShapes[kShape].can_quantize();
 
@@ -25,9 +36,14 @@ struct Config {
   static constexpr int kHelperWarps = kCanQuantize ? 12 : 4;
   static constexpr int kThreads = kWarpgroups * kWarpgroup + kHelperWarps * kWarp;
 
+  // The columns of one wgmma: as many as the registers hold beside the sums.
+  static constexpr int kStep = kScalesByWgmma    ? (kColumns == 256 ? 88 : 96)
+                               : kColumns == 256 ? 128
+                                                 : kColumns;
+
   // A tile of 192 columns may start in the middle of a 128x128 block.
   static constexpr int kColumnsPerScale = kColumnScales ? 1 : kColumns % kBlock ? 64 : kBlock;
-  static constexpr int kRightScales = kColumns / kColumnsPerScale;
+  static constexpr int kRightScales = kScalesByWgmma ? 4 * kColumns : kColumns / kColumnsPerScale;
 
   static constexpr int kScaleBytes = 4 * (kRows + std::max(kRightScales, 4));
   static constexpr int kStageBytes = (kRows + kColumns) * kBlock;

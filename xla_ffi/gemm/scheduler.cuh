@@ -1,6 +1,6 @@
 // Which tiles a thread block computes, and in which order. Each of its warps asks for itself.
 //
-// A scheduler offers `ForEachJob` and `Locate`, and the rest of the kernel knows no more of it.
+// A scheduler offers `ForEachJob` and `Locate`, and says which axis it groups, if any.
 // blockIdx.y numbers the clusters, and blockIdx.x the blocks of one.
 #pragma once
 
@@ -13,13 +13,17 @@ namespace jaxbf16::gemm {
 // A block's share of one tile. The warps that multiply seldom need to know where that is.
 struct Job {
   uint32_t index;
-  int k_begin, k_end;  // In blocks of 128, and never empty.
+  int k_begin, k_end;  // In blocks of 128. Only a group of K can be empty.
   bool is_last;        // Of this block.
 };
 
 struct Tile {
   int batch;
   int row, column;  // The first row of the left operand, and of the right.
+
+  // Where rows are grouped.
+  int kept_first, kept_end;  // The rows that may be stored.
+  bool apart;                // The other block of the pair has other columns.
 };
 
 // Divides numbers under 2^31 by a multiplication.
@@ -46,17 +50,19 @@ class Divisor {
 // are near each other, so that they find their operands in L2.
 class DenseScheduler {
  public:
+  static constexpr bool kGroupsRows = false, kGroupsDepth = false;
+
   DenseScheduler() = default;
-  DenseScheduler(const Plan& plan, int batch, int rows, int columns, int k)
+  DenseScheduler(const Plan& plan, const Problem& p)
       : paired_(plan.paired),
         last_part_(plan.splits - 1),
-        part_blocks_(BlocksPerPart(k, plan)),
-        k_blocks_(CeilDiv(k, kBlock)),
+        part_blocks_(BlocksPerPart(p.k, plan)),
+        k_blocks_(CeilDiv(p.k, kBlock)),
         tile_rows_(kShapes[plan.shape].rows),
         tile_columns_(kShapes[plan.shape].columns),
-        across_(CeilDiv(columns, tile_columns_)) {
-    const int down = CeilDiv(rows, tile_rows_ << paired_);
-    count_ = batch * down * across_;
+        across_(CeilDiv(plan.swapped ? p.m : p.n, tile_columns_)) {
+    const int down = CeilDiv(plan.swapped ? p.n : p.m, tile_rows_ << paired_);
+    count_ = p.batch * down * across_;
     band_ = std::min(plan.band, down);
     whole_bands_ = down / band_;
     per_matrix_ = Divisor(down * across_);
