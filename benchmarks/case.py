@@ -49,9 +49,20 @@ def input_sets(*shapes: tuple[int, ...]) -> list[list[jax.Array]]:
     ]
 
 
-def jitted(name: str, fn: Callable[..., Any], sets: Sequence[Any], work: float) -> Contender:
+def forward_and_backward(fn: Callable[..., jax.Array], *arguments: Any) -> Any:
+    y, pullback = jax.vjp(fn, *arguments[:-1])
+    return y, pullback(arguments[-1])
+
+
+def jitted(
+    name: str,
+    fn: Callable[..., Any],
+    sets: Sequence[Any],
+    work: float,
+    flags: dict[str, Any] | None = None,
+) -> Contender:
     program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
-    compiled = program.lower(sets).compile()
+    compiled = program.lower(sets).compile(flags)
     use: Any = compiled.memory_analysis()
     memory = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
     return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)

@@ -4,12 +4,25 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import experts
 import gemms
 import jax
 import jax.numpy as jnp
 import llama
 import optax
-from case import COLUMN, LONG_TURN, ROW, TILE, Case, Sizes, input_sets, jitted, label, normal
+from case import (
+    COLUMN,
+    LONG_TURN,
+    ROW,
+    TILE,
+    Case,
+    Sizes,
+    forward_and_backward,
+    input_sets,
+    jitted,
+    label,
+    normal,
+)
 
 import jaxbf16
 from jaxbf16 import Quantized, Recipe
@@ -54,11 +67,6 @@ def split(sizes: Sizes) -> Iterator[Case]:
             jitted("split", functools.partial(jaxbf16.split, rank=1, nranks=nranks), sets, moved),
         ]
         yield Case(f"{name}: {label((rows, width * nranks))}", "TB/s", contenders)
-
-
-def forward_and_backward(fn: Callable[..., jax.Array], *arguments: jax.Array) -> Any:
-    y, pullback = jax.vjp(fn, *arguments[:-1])
-    return y, pullback(arguments[-1])
 
 
 def matmul(shapes: Sequence[tuple[int, int, int]], sizes: Sizes) -> Iterator[Case]:
@@ -131,6 +139,9 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "split": split,
     "matmul": functools.partial(matmul, LINEAR_SHAPES),
     "narrow_matmul": functools.partial(matmul, NARROW_SHAPES),
+    "grouped_gemm": experts.gemm,
+    "experts": experts.layer,
+    "expert_decoding": experts.decoding,
     "bf16_gemm": bf16_gemm,
     "autocast": autocast,
     "clipping": clipping,

@@ -5,6 +5,7 @@ that multiplies by the blocks' weights. Sizes that are not given are chosen to s
 
     python examples/train_lm.py
     python examples/train_lm.py --text book.txt notes/ --steps 1000
+    python examples/train_lm.py --experts
     python examples/train_lm.py --mesh 2x2
 
 For several processes, start this in each, with its own --process-id. Processes that share a host
@@ -24,7 +25,7 @@ from jax.sharding import Mesh
 from lm.batches import Batches, cut_batches
 from lm.cluster import check_processes_agree, join_cluster
 from lm.mesh import AUTOMATIC, Shards, choose_shards, make_mesh, parse_mesh, simulate_cpu_devices
-from lm.model import Model, bf16_linear, init_params
+from lm.model import Model, bf16_linear, fp8_linear, init_params
 from lm.presets import (
     Sizes,
     check_divisible,
@@ -64,6 +65,15 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         choices=["vector", "tile", "bf16"],
         default="vector",
         help="how the FP8 run computes weight gradients (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--experts",
+        type=int,
+        nargs="?",
+        const=4,
+        default=0,
+        metavar="N",
+        help="give each block N experts (without N: %(const)s), of which a token takes two",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     sizes = parser.add_argument_group("sizes (default: chosen for the device and the mesh)")
@@ -117,12 +127,13 @@ def describe(corpus: Corpus, batches: Batches, model: Model, sizes: Sizes) -> st
     shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), model))
     parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     skipped = f"; skipped as hidden or not text: {corpus.skipped}" if corpus.skipped else ""
+    experts = f"{model.experts} experts, " if model.experts else ""
     repeats = ""
     if (passes := sizes.steps / len(batches.training)) > 1:
         repeats = f"\n        The text is seen {passes:.1f} times, so go by the held-out loss."
     return (
         f"Text:   {corpus.name}, {len(corpus.text):,} bytes (files: {corpus.files}{skipped})\n"
-        f"Model:  width {model.width}, depth {model.layers}, {parameters:,} parameters\n"
+        f"Model:  width {model.width}, depth {model.layers}, {experts}{parameters:,} parameters\n"
         f"Steps:  {sizes.steps} of {sizes.batch} x {sizes.seq_len} tokens{repeats}"
     )
 
@@ -142,21 +153,29 @@ def main(argv: list[str] | None = None) -> None:
         shards, device = Shards(*mesh.axis_sizes), jax.local_devices()[0]
         preset = choose_sizes(device, fast_fp8=jaxbf16.capabilities(device).fp8_gemm)
         sizes = override(fit_to_mesh(preset, shards), arguments)
-        check_processes_agree((shards, sizes, seed, arguments.wgrad), corpus.text)
-        model = Model(sizes.width, sizes.layers, choose_head_dim(device), choose_attention(device))
+        check_processes_agree(
+            (shards, sizes, seed, arguments.wgrad, arguments.experts), corpus.text
+        )
+        model = Model(
+            sizes.width,
+            sizes.layers,
+            choose_head_dim(device),
+            choose_attention(device),
+            arguments.experts,
+        )
         check_divisible(model, sizes.batch, shards)
         batches = cut_batches(corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=seed)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
-    fp8_linear = functools.partial(jaxbf16.matmul, recipe=jaxbf16.Recipe(wgrad=arguments.wgrad))
+    in_fp8 = functools.partial(fp8_linear, recipe=jaxbf16.Recipe(wgrad=arguments.wgrad))
     with jax.set_mesh(mesh):
         if reports:
             print(describe_devices(shards))
             print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
         runs = [
             train("bf16", bf16_linear, model, batches, steps=sizes.steps, seed=seed),
-            train("FP8", fp8_linear, model, batches, steps=sizes.steps, seed=seed),
+            train("FP8", in_fp8, model, batches, steps=sizes.steps, seed=seed),
         ]
 
     if reports:

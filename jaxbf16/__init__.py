@@ -12,6 +12,7 @@ from jaxbf16._linear.dot_general import dot_general, matmul
 from jaxbf16._linear.einsum import einsum
 from jaxbf16._linear.prequantize import Prequantized, prequantize
 from jaxbf16._linear.primitive import saveable
+from jaxbf16._linear.ragged_dot import ragged_dot
 from jaxbf16._linear.recipe import Recipe
 from jaxbf16._ops.bf16_gemm import bf16_gemm
 from jaxbf16._ops.dequantize import dequantize
@@ -49,6 +50,7 @@ __all__ = [
     "psum",
     "psum_scatter",
     "quantize",
+    "ragged_dot",
     "saveable",
     "split",
     "split_across",

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from programs import value_and_pullback
 from reference import BF16, assert_close, f64
 
-from jaxbf16 import Recipe, all_gather, matmul, prequantize, psum, split_across
+from jaxbf16 import Recipe, all_gather, matmul, prequantize, psum, ragged_dot, split_across
 
 
 def shard(x, mesh, spec):
@@ -101,6 +101,16 @@ def main():
         ("explicit", matmul, explicit, [P("a", "b"), P("b", "a"), P("a")]),
     ]:
         programs[name] = check_sharded(fn, mesh, specs, inputs, expected)
+
+    sizes, (x, _, dy) = np.int32([128, 0, 128, 200]), inputs
+    ragged = x, rng.standard_normal((4, 1024, 512)).astype(BF16), dy
+    check_sharded(
+        functools.partial(ragged_dot, group_sizes=sizes),
+        auto,
+        [P("a", "b"), P(None, "b"), P("a")],
+        ragged,
+        reference.ragged_linear(*ragged, sizes, Recipe()),
+    )
 
     gemms = {name: text.count('"jaxbf16_fp8_gemm') for name, text in programs.items()}
     report = {"gemms": gemms, **sum_errors(auto, count, rng)}

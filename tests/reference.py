@@ -76,6 +76,18 @@ def linear(x, w, dy, recipe):
     return y, dx, x8.T @ rounded(dy, COLUMN, gradient)
 
 
+def ragged_linear(x, w, dy, sizes, recipe):
+    """The same for `w[G, K, N]`, one group at a time."""
+    y, dx, dw = np.zeros(dy.shape), np.zeros(x.shape), np.zeros(w.shape)
+    first = 0
+    for group, size in enumerate(sizes):
+        rows = slice(first, min(first + max(int(size), 0), len(x)))
+        if rows.stop > first:
+            y[rows], dx[rows], dw[group] = linear(x[rows], w[group], dy[rows], recipe)
+        first = rows.stop
+    return y, dx, dw
+
+
 def assert_close(actual, expected, bound=None):
     """Relative error in norm, under the bound that the docs give for `actual`'s dtype."""
     assert actual.shape == expected.shape

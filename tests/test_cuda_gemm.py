@@ -148,6 +148,20 @@ def test_a_huge_scale_with_a_tiny_one_gives_an_ordinary_result(blocks, factor, r
     assert_close(gemm(a, b, out_dtype=F32), decode(a) @ decode(b).T)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("n", [192, 256])
+def test_scales_that_the_tensor_core_multiplies_keep_their_precision(n, rng):
+    """With one term in each sum, any error is the scales'. In tf32 alone it would be 1e-3."""
+    ones = np.eye(1, 16).astype(E4M3)
+    a, b = (
+        Quantized(ones.repeat(rows, 0), np.exp2(rng.uniform(-50, 50, (rows, 1))).astype(F32), ROW)
+        for rows in (1024, n)
+    )
+    assert plan_of(Problem(1, 1024, n, 16, (ROW, ROW), BF16, 2))[1] > 128
+    result = gemm(a, b, out_dtype=F32, sm_count=2)
+    np.testing.assert_allclose(result, decode(a) @ decode(b).T, rtol=2e-6)
+
+
 def stored_product(x, w, recipe):
     return (
         decode(reference.quantize(x, ROW, recipe.forward_dtype, recipe.power_of_two)) @ decode(w).mT
@@ -223,6 +237,7 @@ def test_any_m_and_n_and_a_batch_are_one_call_with_no_padding():
         ((512, 4096, 4096), TILE, False),
         ((511, 4096, 4096), TILE, True),
         ((512, 512, 8192), ROW, False),
+        ((2048, 2048, 8192), ROW, True),
         *((shape, ROW, True) for shape in LARGE),
     ],
 )

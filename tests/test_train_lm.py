@@ -16,6 +16,7 @@ import pytest
 import train_lm
 from lm import presets
 from lm.batches import cut_batches
+from lm.experts import mix_experts
 from lm.mesh import Shards, make_mesh
 from lm.model import Model, bf16_linear, init_params, next_byte_loss, predict
 from lm.report import plot_losses
@@ -39,14 +40,15 @@ def one_device():
         yield
 
 
-def test_both_runs_learn_alike_and_are_plotted(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--experts=3"]], ids=str)
+def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     text, plot = tmp_path / "a $_$ b.txt", tmp_path / "loss.png"
     text.write_text(PROSE * 200, encoding="utf-8")
     sizes = ["--steps=40", "--width=128", "--layers=1", "--batch=4", "--seq-len=32"]
     # Nearly all the time goes to compiling.
     quick_cpu = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
     result = subprocess.run(
-        [sys.executable, train_lm.__file__, "--text", text, "--plot", plot, *sizes],
+        [sys.executable, train_lm.__file__, "--text", text, "--plot", plot, *sizes, *options],
         env=os.environ | quick_cpu,
         capture_output=True,
         encoding="utf-8",
@@ -70,6 +72,7 @@ def test_both_runs_learn_alike_and_are_plotted(tmp_path):
     ("arguments", "cause"),
     [
         ("--text missing.txt", "missing.txt does not exist"),
+        ("--experts 1", "--experts must be 2 or more"),
         ("--text empty", "empty holds no text files"),
         ("--text short.txt", "too little text"),
         ("--text weights.bin", "weights.bin is binary"),
@@ -160,6 +163,25 @@ def test_the_baseline_multiplies_in_bf16_both_ways():
 
 
 @pytest.mark.usefixtures("one_device")
+def test_a_mixture_weighs_the_two_best_experts_of_each_token(rng):
+    x, router, w = (rng.standard_normal(s, np.float32) for s in [(2, 9, 8), (8, 4), (4, 8, 8)])
+
+    def routed(x):
+        return mix_experts(x, router, lambda rows, sizes: jax.lax.ragged_dot(rows, w, sizes))[0]
+
+    def masked(x):
+        logits = x @ router
+        gates = jax.nn.softmax(logits, where=logits >= jnp.sort(logits)[..., -2:-1])
+        return jnp.einsum("bte,btk,ekn->btn", gates, x, w)
+
+    with jax.default_matmul_precision("highest"):
+        results = [
+            jax.value_and_grad(lambda x, f=f: jnp.sin(f(x)).sum())(x) for f in (routed, masked)
+        ]
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_only_the_blocks_use_the_given_linear():
     weights = []
 

@@ -14,15 +14,21 @@ import numpy as np
 import optax
 from jax import Array
 
+import jaxbf16
+from lm.experts import CHOSEN, mix_experts
 from lm.sharding import fuse_columns, shard_features, shard_tokens, shard_weights, split_columns
 
 Params = dict[str, Any]
-Linear = Callable[[Array, Array], Array]
-"""Multiplies bf16 `x[..., K]` by float32 `w[K, N]`, and returns bf16."""
+Linear = Callable[..., Array]
+"""Multiplies bf16 `x[..., K]` by float32 `w[K, N]`, and returns bf16.
+
+Given `group_sizes` too, it multiplies each group of the rows of `x[M, K]` by its `w[G, K, N]`.
+"""
 
 VOCABULARY = 256
 _ROTARY_BASE = 10_000.0
 _NORM_EPSILON = 1e-6
+_IMBALANCE_WEIGHT = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,7 @@ class Model:
     layers: int
     head_dim: int
     attention: Literal["xla", "cudnn"] = "xla"
+    experts: int = 0  # With none, each block has one SwiGLU.
 
     def __post_init__(self) -> None:
         if self.width % self.head_dim:
@@ -38,6 +45,9 @@ class Model:
                 f"--width must be a multiple of the head size, {self.head_dim} on this device, "
                 f"but is {self.width}"
             )
+
+        if self.experts and self.experts < CHOSEN:
+            raise ValueError(f"--experts must be {CHOSEN} or more, but is {self.experts}")
 
     @property
     def hidden(self) -> int:
@@ -50,11 +60,21 @@ def hidden_width(width: int) -> int:
     return round(2.75 * width / multiple) * multiple
 
 
-def bf16_linear(x: Array, w: Array) -> Array:
+def bf16_linear(x: Array, w: Array, group_sizes: Array | None = None) -> Array:
     """The baseline. With both operands in bf16, both gradients are bf16 matmuls too."""
+    if group_sizes is not None:
+        return jax.lax.ragged_dot(x, w.astype(jnp.bfloat16), group_sizes)
     # With several token axes, the gradient is ten times slower on a CPU in JAX 0.11.
     tokens = x.reshape(-1, x.shape[-1])
     return jnp.dot(tokens, w.astype(jnp.bfloat16)).reshape(*x.shape[:-1], -1)
+
+
+def fp8_linear(
+    x: Array, w: Array, group_sizes: Array | None = None, *, recipe: jaxbf16.Recipe
+) -> Array:
+    if group_sizes is not None:
+        return jaxbf16.ragged_dot(x, w, group_sizes, recipe=recipe)
+    return jaxbf16.matmul(x, w, recipe=recipe)
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -72,42 +92,65 @@ def init_params(key: Array, model: Model) -> Params:
 
 def predict(params: Params, tokens: Array, model: Model, linear: Linear) -> Array:
     """Float32 logits `[batch, seq_len, 256]` of the byte after each of `tokens[batch, seq_len]`."""
+    return _logits_and_imbalance(params, tokens, model, linear)[0]
+
+
+def _logits_and_imbalance(
+    params: Params, tokens: Array, model: Model, linear: Linear
+) -> tuple[Array, Array]:
     # A lookup's gradient is a scatter into 256 rows, which a GPU adds slowly and in any order.
     x = bf16_linear(jax.nn.one_hot(tokens, VOCABULARY, dtype=jnp.bfloat16), params["embedding"])
-    x = shard_tokens(x)
+    x, imbalance = shard_tokens(x), jnp.zeros(())
     for block in params["blocks"]:
         x += _attention(block, _rms_norm(x, block["attention_norm"]), model, linear)
-        x += _swiglu(block, _rms_norm(x, block["swiglu_norm"]), linear)
+        normed = shard_tokens(_rms_norm(x, block["swiglu_norm"]))
+        swiglu = functools.partial(_swiglu, block, linear)
+        y, own = (
+            mix_experts(normed, block["router"], swiglu) if model.experts else (swiglu(normed), 0)
+        )
+        x, imbalance = x + shard_tokens(y), imbalance + own
     logits = bf16_linear(shard_tokens(_rms_norm(x, params["final_norm"])), params["head"])
-    return shard_tokens(logits).astype(jnp.float32)
+    return shard_tokens(logits).astype(jnp.float32), imbalance
 
 
 def next_byte_loss(params: Params, batch: Array, model: Model, linear: Linear) -> Array:
     """Mean cross-entropy, in nats for each byte, over `batch[batch, seq_len + 1]`."""
+    return objective_and_loss(params, batch, model, linear)[1]
+
+
+def objective_and_loss(
+    params: Params, batch: Array, model: Model, linear: Linear
+) -> tuple[Array, Array]:
+    """Training also asks routers to spread their tokens evenly."""
     tokens = batch.astype(jnp.int32)
-    logits = predict(params, tokens[:, :-1], model, linear)
-    return jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]))
+    logits, imbalance = _logits_and_imbalance(params, tokens[:, :-1], model, linear)
+    loss = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]))
+    return loss + _IMBALANCE_WEIGHT * imbalance, loss
 
 
 def _init_block(key: Array, model: Model) -> Params:
     qkv_key, out_key, gate_up_key, down_key = jax.random.split(key, 4)
-    residual_gain = (2 * model.layers) ** -0.5
+    width, hidden, residual_gain = model.width, model.hidden, (2 * model.layers) ** -0.5
+    experts = (model.experts,) if model.experts else ()
     # Projections of one input share a matrix, so that the input is quantized once.
-    return {
-        "attention_norm": jnp.ones(model.width),
-        "qkv": fuse_columns(_init_weight(qkv_key, model.width, 3 * model.width), 3),
+    block = {
+        "attention_norm": jnp.ones(width),
+        "qkv": fuse_columns(_init_weight(qkv_key, width, 3 * width), 3),
         "query_norm": jnp.ones(model.head_dim),
         "key_norm": jnp.ones(model.head_dim),
-        "out": _init_weight(out_key, model.width, model.width, residual_gain),
-        "swiglu_norm": jnp.ones(model.width),
-        "gate_up": fuse_columns(_init_weight(gate_up_key, model.width, 2 * model.hidden), 2),
-        "down": _init_weight(down_key, model.hidden, model.width, residual_gain),
+        "out": _init_weight(out_key, width, width, gain=residual_gain),
+        "swiglu_norm": jnp.ones(width),
+        "gate_up": fuse_columns(_init_weight(gate_up_key, *experts, width, 2 * hidden), 2),
+        "down": _init_weight(down_key, *experts, hidden, width, gain=residual_gain),
     }
+    if model.experts:
+        block["router"] = _init_weight(jax.random.fold_in(key, 4), width, model.experts)
+    return block
 
 
-def _init_weight(key: Array, inputs: int, outputs: int, gain: float = 1.0) -> Array:
-    deviation: float = gain * inputs**-0.5
-    return jax.random.normal(key, (inputs, outputs)) * deviation
+def _init_weight(key: Array, *shape: int, gain: float = 1.0) -> Array:
+    deviation: float = gain * shape[-2] ** -0.5
+    return jax.random.normal(key, shape) * deviation
 
 
 def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
@@ -126,9 +169,9 @@ def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
     return shard_tokens(linear(shard_features(mixed).reshape(x.shape), block["out"]))
 
 
-def _swiglu(block: Params, x: Array, linear: Linear) -> Array:
-    gate, up = split_columns(linear(shard_tokens(x), block["gate_up"]), 2)
-    return shard_tokens(linear(jax.nn.silu(gate) * up, block["down"]))
+def _swiglu(block: Params, linear: Linear, x: Array, *group_sizes: Array) -> Array:
+    gate, up = split_columns(linear(x, block["gate_up"], *group_sizes), 2)
+    return linear(jax.nn.silu(gate) * up, block["down"], *group_sizes)
 
 
 def _rms_norm(x: Array, gain: Array) -> Array:

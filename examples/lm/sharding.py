@@ -18,6 +18,7 @@ _WEIGHTS = {
     "out": P(TENSOR, FSDP),
     "gate_up": P(FSDP, TENSOR),
     "down": P(TENSOR, FSDP),
+    "router": P(FSDP, None),
     "head": P(FSDP, None),
 }
 
@@ -32,9 +33,9 @@ def shard_weights(tree: Any) -> Any:
     """Shards parameters, or an optimizer's state, by name. Gains and counts are replicated."""
 
     def shard(path: tuple[Any, ...], leaf: Array) -> Array:
-        return jax.lax.with_sharding_constraint(
-            leaf, _WEIGHTS[path[-1].key] if leaf.ndim == 2 else P()
-        )
+        of_experts = [None] * (leaf.ndim - 2)
+        spec = P(*of_experts, *_WEIGHTS[path[-1].key]) if leaf.ndim > 1 else P()
+        return jax.lax.with_sharding_constraint(leaf, spec)
 
     return jax.tree.map_with_path(shard, tree)
 
@@ -44,22 +45,25 @@ def shard_tokens(x: Array) -> Array:
     return jax.lax.with_sharding_constraint(x, P(FSDP))
 
 
-def shard_features(x: Array) -> Array:
-    """`x[batch, seq_len, features or heads, ...]`, of which each tensor shard holds a part."""
-    return jax.lax.with_sharding_constraint(x, P(FSDP, None, TENSOR))
+def shard_features(x: Array, token_ndim: int = 2) -> Array:
+    """`x[batch, seq_len, features or heads, ...]`, of which each tensor shard holds a part.
+
+    The rows of experts have only one axis of tokens.
+    """
+    return jax.lax.with_sharding_constraint(x, P(FSDP, *[None] * (token_ndim - 1), TENSOR))
 
 
 def fuse_columns(w: Array, parts: int) -> Array:
     """Orders `parts` matrices side by side so that a tensor shard holds its piece of each."""
-    pieces = w.reshape(len(w), parts, _tensor_shards(), -1)
+    pieces = w.reshape(-1, parts, _tensor_shards(), w.shape[-1] // parts // _tensor_shards())
     return pieces.swapaxes(1, 2).reshape(w.shape)
 
 
 def split_columns(y: Array, parts: int) -> list[Array]:
     """Splits a product with a weight from `fuse_columns`. Nothing moves between devices."""
-    by_shard = shard_features(y).reshape(*y.shape[:-1], _tensor_shards(), -1)
+    by_shard = shard_features(y, y.ndim - 1).reshape(*y.shape[:-1], _tensor_shards(), -1)
     pieces = jnp.split(by_shard, parts, axis=-1)
-    return [shard_features(piece.reshape(*y.shape[:-1], -1)) for piece in pieces]
+    return [shard_features(piece.reshape(*y.shape[:-1], -1), y.ndim - 1) for piece in pieces]
 
 
 def _tensor_shards() -> int:

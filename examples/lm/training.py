@@ -11,7 +11,7 @@ from jax import Array
 from tqdm import tqdm
 
 from lm.batches import Batches
-from lm.model import Linear, Model, Params, init_params, next_byte_loss
+from lm.model import Linear, Model, Params, init_params, next_byte_loss, objective_and_loss
 from lm.sharding import place_batch, shard_weights
 
 _LEARNING_RATE = 5e-3
@@ -59,7 +59,7 @@ def train(
     def update(
         params: Params, state: optax.OptState, batch: Array
     ) -> tuple[Params, optax.OptState, Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(params, batch)
+        gradients, loss = jax.grad(objective_and_loss, has_aux=True)(params, batch, model, linear)
         updates, state = optimizer.update(gradients, state, params)
         return shard_weights(optax.apply_updates(params, updates)), shard_weights(state), loss
 

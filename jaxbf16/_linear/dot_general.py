@@ -9,8 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._linear import primitive
+from jaxbf16._linear.factors import Weight
 from jaxbf16._linear.prequantize import Prequantized, check_prequantized
-from jaxbf16._linear.products import Linear, Weight
+from jaxbf16._linear.products import Linear
 from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from jaxbf16._ops.checks import FLOATS, check_array, check_dtype, is_int
 from jaxbf16._ops.op import Output

@@ -14,21 +14,26 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from jaxbf16._linear.products import Linear, Saved, Weight
+from jaxbf16._linear.experts import Experts, Routed
+from jaxbf16._linear.factors import Weight
+from jaxbf16._linear.products import Linear
+from jaxbf16._linear.ragged_products import RaggedProduct
 from jaxbf16._linear.weight_product import WeightProduct
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
+from jaxbf16._ops.checks import FP8S
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
-from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.sharding.collective import vary_together
 from jaxbf16._ops.sharding.types import spec_of
+
+Layer = Linear | Experts
 
 # Its operands are x and the leaves of the weight, the first of which receives dw.
 linear_p = Primitive("jaxbf16_matmul")
 
 
-def apply(layer: Linear, x: jax.Array, w: Weight) -> jax.Array:
+def apply(layer: Layer, x: jax.Array, w: Weight | Routed) -> jax.Array:
     (first, *rest), form = jax.tree.flatten(w)
-    first = lax.stop_gradient(first) if isinstance(w, Quantized) else first
+    first = lax.stop_gradient(first) if first.dtype in FP8S else first
     operands = vary_together(x, first, *lax.stop_gradient(rest))
     return linear_p.bind(*operands, layer=layer, form=form)
 
@@ -39,10 +44,11 @@ def saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
     To keep those of `lax.dot_general` too, join it with `dots_saveable` through
     `jax.checkpoint_policies.save_from_both_policies`.
     """
-    return primitive in (linear_p, WeightProduct.primitive, Fp8Gemm.primitive, Bf16Gemm.primitive)
+    products = (WeightProduct, RaggedProduct, Fp8Gemm, Bf16Gemm)
+    return primitive is linear_p or any(primitive is op.primitive for op in products)
 
 
-def _evaluate(x: jax.Array, *w: jax.Array, layer: Linear, form: Any) -> jax.Array:
+def _evaluate(x: jax.Array, *w: jax.Array, layer: Layer, form: Any) -> jax.Array:
     return layer.forward(x, form.unflatten(w))[0]
 
 
@@ -58,21 +64,25 @@ def _evaluate_pruned(*operands: jax.Array, **params: Any) -> jax.Array:
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, layer: Linear, form: Any
+    axis_data: Any, operands: Sequence[Any], axes: Sequence[Any], *, layer: Layer, form: Any
 ) -> tuple[jax.Array, int | None]:
+    if all(axis is None for axis in axes):
+        return linear_p.bind(*operands, layer=layer, form=form), None
+
+    def in_front(array: jax.Array, axis: int | None) -> jax.Array:
+        return batching.bdim_at_front(array, axis, axis_data.size, axis_data.explicit_mesh_axis)
+
     (x, *w), (x_axis, *w_axes) = operands, axes
-    if any(axis is not None for axis in w_axes):
-        size, mesh_axis = axis_data.size, axis_data.explicit_mesh_axis
-        w = [batching.bdim_at_front(*pair, size, mesh_axis) for pair in zip(w, w_axes, strict=True)]
-        # The gradient of a broadcast is a sum, which must not be narrow.
-        wide = x.astype(jnp.float32) if x_axis is None else x
-        x = batching.bdim_at_front(wide, x_axis, size, mesh_axis).astype(x.dtype)
-        position = 0
-    elif x_axis is not None:
-        position = w[0].ndim - 2  # The first token axis.
-        x = jnp.moveaxis(x, x_axis, position)
+    # The gradient of a broadcast is a sum, which must not be narrow.
+    x = in_front(x.astype(jnp.float32) if x_axis is None else x, x_axis).astype(x.dtype)
+    ragged = isinstance(layer, Experts)  # Then the last leaf is the sizes, which go with x.
+    if any(axis is not None for axis in w_axes[: len(w) - ragged]):
+        w, position = list(map(in_front, w, w_axes)), 0
     else:
-        return linear_p.bind(x, *w, layer=layer, form=form), None
+        position = w[0].ndim - 2 - ragged  # The first token axis.
+        x = jnp.moveaxis(x, 0, position)
+        if ragged:
+            w[-1] = jnp.moveaxis(in_front(w[-1], w_axes[-1]), 0, position)
     if (spec := layer.output.spec) is not None:
         spec = (*spec[:position], spec_of(jax.typeof(x))[position], *spec[position:])
         layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=spec))
@@ -81,15 +91,15 @@ def _batch(
 
 
 def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, layer: Linear, form: Any
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, layer: Layer, form: Any
 ) -> tuple[jax.Array, jax.Array]:
     moving = [i for i in (0, 1) if not isinstance(tangents[i], ad.Zero)]
     x_type, w_type = map(jax.typeof, primals[:2])
 
-    def forward(x: jax.Array, *w: jax.Array) -> tuple[jax.Array, Saved]:
+    def forward(x: jax.Array, *w: jax.Array) -> tuple[jax.Array, Any]:
         return layer.forward(x, form.unflatten(w), for_dx=0 in moving, for_dw=1 in moving)
 
-    def backward(saved: Saved, dy: jax.Array) -> tuple[jax.Array | None, ...]:
+    def backward(saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
         return *layer.backward(saved, dy, x_type, w_type), *[None] * (form.num_leaves - 1)
 
     differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxbf16._linear.prequantize import Prequantized, both_orientations
+from jaxbf16._linear.factors import Factor, Weight, factors, in_bf16
 from jaxbf16._linear.recipe import Recipe, quantizer
 from jaxbf16._linear.weight_gradient import (
     X_BLOCKS,
@@ -18,30 +18,16 @@ from jaxbf16._linear.weight_gradient import (
 )
 from jaxbf16._linear.weight_product import WeightProduct
 from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
-from jaxbf16._ops.checks import DType
 from jaxbf16._ops.cuda_gemm import FEW_ROWS
-from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Block, Quantized
-from jaxbf16._ops.sharding.sums import as_bits
 from jaxbf16._ops.sharding.types import is_partitioned, mesh_of, shard_count, spec_of
 
-Weight = jax.Array | Quantized | Prequantized
 ByToken = tuple[jax.Array, jax.Array]  # Values and scales, as [*batch, features, *tokens].
 
 # Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
 # sequence of 2048 is kept in FP8 on a mesh of any size.
 MOST_SEQUENCE_SHARDS = 16
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Factor:
-    """An FP8 weight that a product contracts along its last axis, or if `swapped`, the other."""
-
-    q: Quantized
-    dtype: DType = dataclasses.field(metadata={"static": True})  # q may hold its bits.
-    swapped: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 class Saved(NamedTuple):
@@ -82,10 +68,11 @@ class Linear:
         else:
             rows, saved_x = self._quantize(x, dtype, token_ndim, X_BLOCKS[recipe.wgrad])
 
-        w_forward, w_backward = self._factors(w, is_partitioned(mesh))
+        direct, other = factors(w, recipe, is_partitioned(mesh))
+        w_forward, w_backward = (direct, other) if self.transposed else (other, direct)
         saved_w: Factor | jax.Array | None = w_backward if for_dx else None
         if for_dx and recipe.dgrad == "bf16":
-            saved_w = _in_bf16(w)
+            saved_w = in_bf16(w)
         return self._product(rows, dtype, w_forward, self.output), Saved(saved_x, saved_w)
 
     def backward(
@@ -117,23 +104,6 @@ class Linear:
             [dx] = Bf16Gemm("xla", of_dx, y_axes, w_axes, x_axes)(dy.astype(jnp.bfloat16), saved.w)
         return dx, dw
 
-    def _factors(self, w: Weight, may_be_gathered: bool) -> tuple[Factor, Factor]:
-        """The weight for the forward product, and for dx."""
-        if isinstance(w, Quantized):
-            as_is, swapped = w, w.mT
-        elif isinstance(w, Prequantized):
-            as_is, swapped = w._as_is, w._swapped
-        else:
-            as_is, swapped = both_orientations(w, self.recipe)
-        dtype = as_is.values.dtype
-        if may_be_gathered:
-            # One orientation travels for both products, and is transposed where it arrives.
-            bits = jax.tree.map(as_bits, as_is)
-            direct, other = Factor(bits, dtype), Factor(bits, dtype, swapped=True)
-        else:
-            direct, other = Factor(as_is, dtype), Factor(swapped, dtype)
-        return (direct, other) if self.transposed else (other, direct)
-
     def _shards_may_cut_token_blocks(self, x: jax.Array, token_ndim: int, mesh: Any) -> bool:
         """Automatic shardings are not known yet, so this takes the worst that they could be."""
         if not (is_partitioned(mesh) or mesh.explicit_axes):
@@ -164,9 +134,3 @@ class Linear:
         token_ndim = len(x.shape) - len(w.q.shape) + 1
         op = WeightProduct(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, to_rows)
         return op(*jax.tree.leaves((x, w)))[0]
-
-
-def _in_bf16(w: Weight) -> jax.Array:
-    if isinstance(w, Prequantized):
-        return _in_bf16(w._as_is if w._wide is None else w._wide)
-    return dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w.astype(jnp.bfloat16)

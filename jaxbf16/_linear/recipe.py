@@ -10,12 +10,13 @@ from jaxbf16._ops.checks import FP8S, check_bool, check_dtype
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantized import Block
+from jaxbf16._ops.ragged_quantize import RaggedQuantize
 from jaxbf16._runtime.backends import Backend, check_backend
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How `matmul`, `dot_general` and `einsum` quantize. The default is DeepSeek-V3's blocking.
+    """How `matmul` and the other layers quantize. The default is DeepSeek-V3's blocking.
 
     Attributes:
         forward_dtype: The FP8 format of activations and weights.
@@ -55,6 +56,13 @@ def quantizer(
 ) -> Quantize:
     backend: Backend = recipe.backend if recipe.backend in ("auto", "xla") else "cuda"
     return Quantize(backend, jnp.dtype(dtype), recipe.power_of_two, row_major, column_major)
+
+
+def ragged_quantizer(
+    recipe: Recipe, dtype: DTypeLike, example_ndim: int, row_major: Block | None, block: Block
+) -> RaggedQuantize:
+    options = jnp.dtype(dtype), recipe.power_of_two, row_major, block
+    return RaggedQuantize(recipe.backend, *options, example_ndim=example_ndim)
 
 
 def check_recipe(op: str, recipe: Any) -> None:

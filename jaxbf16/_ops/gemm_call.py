@@ -23,6 +23,12 @@ def padded(q: Quantized, rows: int, columns: int) -> Quantized:
     return Quantized(pad_to(q.values, 1, rows, columns), scales, q.block)
 
 
+def layouts_of(*operands: Quantized) -> list[tuple[int, ...]]:
+    """Of the values and scales of each."""
+    of_scales = (COLUMN_MAJOR if q.block == ROW else ROW_MAJOR for q in operands)
+    return [layout for scales in of_scales for layout in (ROW_MAJOR, scales)]
+
+
 def call(
     target: str,
     a: Quantized,
@@ -33,9 +39,7 @@ def call(
 ) -> jax.Array:
     a, b = padded(a, 1, K_MULTIPLE), padded(b, 1, K_MULTIPLE)
     operands = [a.values, a.scales, b.values, b.scales]
-    layouts: list[tuple[int, ...]] = []
-    for q in (a, b):
-        layouts += [ROW_MAJOR, COLUMN_MAJOR if q.block == ROW else ROW_MAJOR]
+    layouts = layouts_of(a, b)
     if epilogue.bias is not None:
         operands.append(epilogue.bias)
         layouts.append((0,))

@@ -142,11 +142,7 @@ class Quantize(Op):
         # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
         matrices = 1 if self.blocks == [ROW] else math.prod(x.shape[: -1 - self.row_ndim])
         stacked = x.reshape(matrices, -1, x.shape[-1])
-        layouts = []
-        if self.row_major:
-            layouts += [ROW_MAJOR, COLUMN_MAJOR if self.row_major == ROW else ROW_MAJOR]
-        if self.column_major:
-            layouts += [COLUMN_MAJOR, ROW_MAJOR if self.column_major == COLUMN else COLUMN_MAJOR]
+        layouts = layouts_of(self.row_major, self.column_major)
         types = [jax.ShapeDtypeStruct(*result) for result in self.results(stacked)]
         outputs = jax.ffi.ffi_call("jaxbf16_quantize", types, output_layouts=layouts)(
             stacked,
@@ -156,6 +152,16 @@ class Quantize(Op):
             power_of_two=self.power_of_two,
         )
         return [y.reshape(like.shape) for y, like in zip(outputs, self.results(x), strict=True)]
+
+
+def layouts_of(row_major: Block | None, column_major: Block | None) -> list[tuple[int, ...]]:
+    """Of the kernel's values and scales, which are those that the GEMMs read."""
+    layouts: list[tuple[int, ...]] = []
+    if row_major:
+        layouts += [ROW_MAJOR, COLUMN_MAJOR if row_major == ROW else ROW_MAJOR]
+    if column_major:
+        layouts += [COLUMN_MAJOR, ROW_MAJOR if column_major == COLUMN else COLUMN_MAJOR]
+    return layouts
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -188,15 +194,16 @@ def _block_maxima(magnitude: jax.Array, block: Block) -> jax.Array:
     return lax.bitcast_convert_type(blocks.max(axis=(-3, -1)), jnp.float32)
 
 
-def _drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, each pass needs one layout only."""
+    needed = [any(used)] * len(eqn.invars)
     if not any(used):
-        return [False], None
+        return needed, None
     if any(used[:2]) and any(used[-2:]):
-        return [True], eqn
+        return needed, eqn
     unused, kept = ("column_major", slice(2)) if any(used[:2]) else ("row_major", slice(2, 4))
     op = dataclasses.replace(eqn.params["op"], **{unused: None})
-    return [True], eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[kept])
+    return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[kept])
 
 
-partial_eval.dce_rules[Quantize.primitive] = _drop_unused_layout
+partial_eval.dce_rules[Quantize.primitive] = drop_unused_layout

@@ -22,6 +22,7 @@ class Signature(NamedTuple):
         blocked: Labels along which a shard must hold whole blocks.
         widens: The results are larger than the operands, so it is the operands that should travel.
         addends: How many of the last operands are added after the sum, and so sharded like it.
+        indices: How many of the last operands are small, and have no say in the sharding.
     """
 
     operands: Sequence[Labels]
@@ -29,6 +30,7 @@ class Signature(NamedTuple):
     blocked: Sequence[str] = ()
     widens: bool = False
     addends: int = 0
+    indices: int = 0
 
 
 class Tensor(NamedTuple):
@@ -79,11 +81,12 @@ class Planner:
                     self.sizes[label] = max(size, self.sizes.get(label, 0))
         kept = {label for tensor in self.results for label in tensor.labels}
         self.contracted = [label for label in self.sizes if label not in kept]
+        self._leading = len(self.operands) - signature.indices
         self.chosen: dict[str | None, MeshAxes] = {}
 
     def result_types(self, operands: Sequence[Spec], result: Spec | None) -> list[Spec]:
         """The results' specs under explicit axes. They place arrays, and need not fit blocks."""
-        for tensor, spec in zip(self.operands, operands, strict=True):
+        for tensor, spec in zip(self.operands[: self._leading], operands, strict=False):
             for label, axes in zip(tensor.labels, spec, strict=True):
                 if label and label not in self.contracted and not self.chosen.get(label):
                     taken = self._used().union(*result or ())
@@ -113,7 +116,8 @@ class Planner:
                 if label and blocked and not self._fits(label, axes):
                     cut(axis, tensor.shape[axis], axes)
 
-        of_operands, of_results = proposed[: len(operands)], proposed[len(operands) :]
+        of_operands, of_results = proposed[: self._leading], proposed[len(operands) :]
+        proposed = of_operands + of_results
         if self.contracted or self.signature.widens:
             for label in self.contracted:
                 self._take(label, self._agreed(label, of_operands))

@@ -1,0 +1,88 @@
+"""Quantizes the rows of a ragged product, with blocks of tokens that start anew at each group."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import partial_eval
+
+from jaxbf16._ops.checks import E5M2, DType
+from jaxbf16._ops.groups import Pieces, group_ends, most_pieces, table_type
+from jaxbf16._ops.op import Result
+from jaxbf16._ops.quantize import Quantize, drop_unused_layout, layouts_of
+from jaxbf16._ops.quantized import BLOCK, Block, blocking_code, scales_shape
+from jaxbf16._ops.ragged_op import RaggedOp, flat_rows
+from jaxbf16._ops.sharding.plan import Labels, Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedQuantize(RaggedOp):
+    """Takes `x[*batch, *examples, M, C]`, and gives values and scales as `Quantize` does.
+
+    Those for `column_major` are of `[*batch, T, C]`, which has each of the `Pieces` of 128 rows in
+    a block of its own. Rows that are in no group count as zeros.
+    """
+
+    name = "ragged_quantize"
+    native_backends = ("cuda",)
+
+    dtype: DType
+    power_of_two: bool
+    row_major: Block | None = None
+    column_major: Block | None = None
+
+    def signature(self) -> Signature:
+        tokens = self.tokens(may_be_sharded=False)
+        x: Labels = [*tokens, "c"]
+        results = [x] * 2 * bool(self.row_major) + [[None, "c"]] * 2 * bool(self.column_major)
+        return self.labelled(tokens, [x], results, blocked="c")
+
+    def results(self, *operands: Any) -> list[Result]:
+        (x, sizes, _), batch = operands, self.batch_shape(operands)
+        pieces = most_pieces(self.flat_sizes_shape(sizes), x.shape[-2], BLOCK)
+        return self._types((*batch, *x.shape[len(batch) :]), (*batch, pieces * BLOCK, x.shape[-1]))
+
+    def _types(self, shape: tuple[int, ...], padded: tuple[int, ...]) -> list[Result]:
+        return [
+            result
+            for own, block in [(shape, self.row_major), (padded, self.column_major)]
+            if block
+            for result in (Result(own, self.dtype), Result(scales_shape(own, block), jnp.float32))
+        ]
+
+    def in_jax(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
+        x, results = flat_rows(arrays[0]), []
+        if self.row_major:
+            grouped = jnp.arange(rows, dtype=jnp.int32)[None] < group_ends(sizes)[:, -1:]
+            results += self._quantized(jnp.where(grouped.reshape(-1, 1), x, 0), self.row_major)
+        if self.column_major:
+            padded = flat_rows(Pieces.cut(sizes, rows, BLOCK).gather(x))
+            results += self._quantized(padded, self.column_major)
+        return results
+
+    def _quantized(self, x: jax.Array, block: Block) -> list[jax.Array]:
+        return Quantize("xla", self.dtype, self.power_of_two, block).xla(x)
+
+    def as_call(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
+        x = flat_rows(arrays[0])[None]
+        padded = (1, most_pieces(sizes.shape, rows, BLOCK) * BLOCK, x.shape[-1])
+        types = [jax.ShapeDtypeStruct(*result) for result in self._types(x.shape, padded)]
+        _, *results = jax.ffi.ffi_call(
+            "jaxbf16_ragged_quantize",
+            [table_type(sizes), *types],
+            output_layouts=[(0, 1), *layouts_of(self.row_major, self.column_major)],
+        )(
+            x,
+            sizes,
+            row_major=blocking_code(self.row_major),
+            column_major=blocking_code(self.column_major),
+            e5m2=self.dtype == E5M2,
+            power_of_two=self.power_of_two,
+            rows=np.int64(rows),
+        )
+        return results
+
+
+partial_eval.dce_rules[RaggedQuantize.primitive] = drop_unused_layout
