@@ -9,6 +9,7 @@ import gemms
 import jax
 import jax.numpy as jnp
 import llama
+import models
 import optax
 from case import (
     COLUMN,
@@ -97,10 +98,7 @@ def bf16_gemm(sizes: Sizes) -> Iterator[Case]:
 def autocast(sizes: Sizes) -> Iterator[Case]:
     length, hidden, width = sizes(4096, 14336, 4096)
     width = max(width, llama.HEAD_DIM)
-    params = {
-        name: normal(seed, shape).astype(jnp.float32) * shape[0] ** -0.5 + (len(shape) == 1)
-        for seed, (name, shape) in enumerate(llama.shapes(width, hidden).items())
-    }
+    params = llama.random_params(width, hidden)
     x, dy = (normal(seed, (2, length, width)).astype(jnp.float32) for seed in (10, 11))
     flops = 6 * 2 * length * sum(w.size for w in params.values())  # Attention is not counted.
     ways = {"bf16 by hand": llama.by_hand_in_bf16, "autocast": jaxbf16.autocast(llama.block)}
@@ -144,5 +142,7 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "expert_decoding": experts.decoding,
     "bf16_gemm": bf16_gemm,
     "autocast": autocast,
+    "fp8_autocast": models.training,
+    "fp8_decoding": models.decoding,
     "clipping": clipping,
 }

@@ -1,12 +1,15 @@
 """One Llama-3-8B block, with float32 parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from case import normal
 from jax import Array
 
 HEAD_DIM = 128
+QKV = ("query", "key", "value")
 
 Params = dict[str, Array]
 
@@ -26,19 +29,34 @@ def shapes(width: int, hidden: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def block(params: Params, x: Array) -> Array:
+def random_params(width: int, hidden: int, seed: int = 0) -> Params:
+    named = shapes(width, hidden).items()
+    return {
+        name: normal(seed * len(named) + i, shape).astype(jnp.float32) * shape[0] ** -0.5
+        + (len(shape) == 1)
+        for i, (name, shape) in enumerate(named)
+    }
+
+
+def block(params: Params, x: Array, linear: Callable[[Array, Array], Array] = jnp.matmul) -> Array:
     """Computes in the dtype of its arguments, but for norms and attention."""
-    normed = _rms_norm(x, params["attention_norm"])
+    normed = rms_norm(x, params["attention_norm"])
+    x += linear(attend(*(linear(normed, params[name]) for name in QKV)), params["out"])
+    normed = rms_norm(x, params["swiglu_norm"])
+    gate, up = linear(normed, params["gate"]), linear(normed, params["up"])
+    return x + linear(jax.nn.silu(gate) * up, params["down"])
+
+
+def in_heads(x: Array) -> Array:
+    return x.reshape(*x.shape[:-1], -1, HEAD_DIM)
+
+
+def attend(query: Array, key: Array, value: Array) -> Array:
     # cuDNN's attention takes 16 bits only, so a float32 model casts around it too.
-    query, key, value = (
-        (normed @ params[name]).astype(jnp.bfloat16).reshape(*x.shape[:-1], -1, HEAD_DIM)
-        for name in ("query", "key", "value")
-    )
+    q, k, v = (in_heads(x.astype(jnp.bfloat16)) for x in (query, key, value))
     kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-    mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation=kernel)
-    x += mixed.reshape(x.shape).astype(x.dtype) @ params["out"]
-    normed = _rms_norm(x, params["swiglu_norm"])
-    return x + (jax.nn.silu(normed @ params["gate"]) * (normed @ params["up"])) @ params["down"]
+    mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+    return mixed.reshape(query.shape).astype(query.dtype)
 
 
 def by_hand_in_bf16(params: Params, x: Array) -> Array:
@@ -48,7 +66,7 @@ def by_hand_in_bf16(params: Params, x: Array) -> Array:
     return block(params, narrow).astype(x.dtype)
 
 
-def _rms_norm(x: Array, gain: Array) -> Array:
+def rms_norm(x: Array, gain: Array) -> Array:
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + 1e-6)
-    return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
+    return (wide * jnp.broadcast_to(gain, x.shape).astype(jnp.float32)).astype(x.dtype)

@@ -4,6 +4,7 @@ import pkgutil as _pkgutil
 
 from jaxbf16._amp.autocast import autocast
 from jaxbf16._amp.cast_params import cast_params
+from jaxbf16._amp.explain import explain
 from jaxbf16._amp.master_weights import with_master_weights
 from jaxbf16._distributed.clipping import clip_by_global_norm, global_norm
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
@@ -42,6 +43,7 @@ __all__ = [
     "dequantize",
     "dot_general",
     "einsum",
+    "explain",
     "fp8_gemm",
     "global_norm",
     "matmul",

@@ -1,7 +1,7 @@
 """`cast_params`: parameters in 16 bits, but for those of norm layers."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxbf16._amp.autocast import is_array, is_supported
+from jaxbf16._amp.selectors import Selector, as_predicate
 from jaxbf16._linear.prequantize import is_quantized
 from jaxbf16._ops.checks import FLOATS, check_dtype
 
 Tree = TypeVar("Tree")
-Selector = str | re.Pattern[str] | Callable[[str, Any], bool]
 
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
@@ -39,7 +39,7 @@ def cast_params(
     {'ln': 'float32', 'w': 'bfloat16'}
     """
     narrow = check_dtype("cast_params: dtype", dtype, FLOATS)
-    keeps = _predicate(keep_float32)
+    keeps = as_predicate("cast_params: keep_float32", keep_float32)
     if not is_supported(narrow):
         return params
     casted = []
@@ -48,23 +48,6 @@ def cast_params(
         casts = is_float and not (keeps(".".join(keys), leaf) if keeps else _is_norm(keys, classes))
         casted.append(leaf.astype(narrow) if casts else leaf)
     return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_quantized), casted)
-
-
-def _predicate(selector: Selector | None) -> Callable[[str, Any], Any] | None:
-    if selector is None or callable(selector):
-        return selector
-    if not isinstance(selector, str | re.Pattern):
-        raise TypeError(
-            f"cast_params: keep_float32 must be a regular expression or a function of a path and a "
-            f"leaf, got {selector!r}"
-        )
-    try:
-        pattern = re.compile(selector)
-    except re.error as error:
-        raise ValueError(
-            f"cast_params: keep_float32 is not a regular expression ({error}): {selector!r}"
-        ) from None
-    return lambda path, leaf: pattern.search(path)
 
 
 Names = tuple[str, ...]

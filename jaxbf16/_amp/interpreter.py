@@ -14,9 +14,22 @@ from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxbf16._amp import policy
 from jaxbf16._amp.custom_derivatives import in_custom_jvp, in_custom_vjp
-from jaxbf16._amp.values import Origin, Value, as_declared, run_as_declared, through
+from jaxbf16._amp.values import (
+    Origin,
+    Precision,
+    Value,
+    arrays_of,
+    as_declared,
+    decoded,
+    refilled,
+    run_as_declared,
+    through,
+)
+from jaxbf16._linear.weight_product import WeightProduct
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
-from jaxbf16._ops.checks import F32, DType
+from jaxbf16._ops.checks import F32
+from jaxbf16._ops.quantized import whole_block_counts
+from jaxbf16._ops.sharding.types import as_spec, shard_count
 from jaxbf16._runtime import compat
 
 # JAX's classes for these differ between the supported versions.
@@ -33,7 +46,7 @@ class Interpreter:
     float32 values inside it.
     """
 
-    dtype: DType
+    precision: Precision
     recomputes: bool = True
 
     def run(self, traced: Jaxpr, values: Sequence[Value]) -> Values:
@@ -70,7 +83,7 @@ class Interpreter:
                 if rule := getattr(self, f"_in_{eqn.primitive.name}", None):
                     results = rule(eqn, values)
                 else:
-                    results = policy.apply(eqn, values, self.dtype)
+                    results = policy.apply(eqn, values, self.precision)
             scope.update(zip(eqn.outvars, results, strict=True))
 
     def _recomputed(self, eqns: Sequence[Eqn], scope: dict[Any, Value], kept: list[Any]) -> Values:
@@ -92,7 +105,7 @@ class Interpreter:
                 return value
             explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
             place = jax.reshard if explicit else lax.with_sharding_constraint
-            return value.holding(place(value.array, sharding))
+            return value.recast(place(value.array, sharding))
 
         values = list(map(constrained, values, eqn.params["in_shardings"]))
         results = self.run(eqn.params["jaxpr"], values)
@@ -105,10 +118,12 @@ class Interpreter:
         params = eqn.params
 
         def saves(primitive: Any, *avals: Any, **own: Any) -> Any:
-            if primitive is not Bf16Gemm.primitive:
-                return params["policy"](primitive, *avals, **own)
+            saved = params["policy"](primitive, *avals, **own)
+            if primitive not in (Bf16Gemm.primitive, WeightProduct.primitive) or saved is True:
+                return saved
             # To the program's policy, this is still its dot_general.
-            numbers = own["op"].dimension_numbers
+            op = own["op"]
+            numbers = op.dimension_numbers if isinstance(op, Bf16Gemm) else _numbers(avals[-2])
             return params["policy"](lax.dot_general_p, *avals, dimension_numbers=numbers)
 
         def checkpoint(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
@@ -119,24 +134,30 @@ class Interpreter:
         return through(checkpoint, functools.partial(inside.run, params["jaxpr"]), values)
 
     def _in_shard_map(self, eqn: Eqn, values: Values) -> Values:
-        params = eqn.params
+        params, specs = eqn.params, eqn.params["in_specs"]
+        values = [
+            _in_whole_blocks(*pair, params["mesh"]) for pair in zip(values, specs, strict=True)
+        ]
+        of_stored = [
+            spec for v, spec in zip(values, specs, strict=True) for _ in jax.tree.leaves(v.stored)
+        ]
 
         def mapped(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             return jax.shard_map(
                 fn,
                 mesh=params["mesh"],
-                in_specs=params["in_specs"],
+                in_specs=(*specs, *of_stored),
                 out_specs=list(params["out_specs"]),
                 axis_names=params["newly_manual_axes"],
                 check_vma=params["check_vma"],
             )
 
         if params["check_vma"]:
-            return through(mapped, functools.partial(self.run, params["jaxpr"]), values)
+            return through(mapped, lambda own: decoded(self.run(params["jaxpr"], own)), values)
 
         # Unchecked, shard_map adds gradients up in their own dtype.
         def body(wide: Values) -> Values:
-            return self.run(params["jaxpr"], _narrowed_like(values, wide))
+            return decoded(self.run(params["jaxpr"], _narrowed_like(values, wide)))
 
         return through(mapped, body, _widened(values))
 
@@ -147,7 +168,7 @@ class Interpreter:
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
             inputs = _narrowed_like(fixed, wide) + list(map(Value, carry))
-            results = self.run(traced, inputs + list(map(Value.holding, xs, slices)))
+            results = self.run(traced, inputs + refilled(xs, slices))
             ys = [result.array for result in results[len(carry) :]]
             return as_declared(results[: len(carry)], carried), ys
 
@@ -155,7 +176,7 @@ class Interpreter:
         wide = _widened(fixed)
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         initial = as_declared(values[start:stop], carried)
-        carry, ys = lax.scan(step, initial, [x.array for x in xs], **options)
+        carry, ys = lax.scan(step, initial, arrays_of(xs), **options)
         return list(map(Value, carry + ys))
 
     def _in_while(self, eqn: Eqn, values: Values) -> Values:
@@ -163,8 +184,8 @@ class Interpreter:
         middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
         def run(traced: Jaxpr, fixed: Values, carry: list[Any]) -> list[Any]:
-            like = fixed + [Value(None)] * len(carry)
-            return run_as_declared(self.run, traced, like, *(v.array for v in fixed), *carry)
+            inputs = fixed + list(map(Value, carry))
+            return run_as_declared(self.run, traced, inputs, *arrays_of(inputs))
 
         carry = lax.while_loop(
             lambda carry: run(params["cond_jaxpr"], values[:middle], carry)[0],
@@ -174,7 +195,7 @@ class Interpreter:
         return list(map(Value, carry))
 
     def _in_cond(self, eqn: Eqn, values: Values) -> Values:
-        arrays = [value.array for value in values]
+        arrays = arrays_of(values)
         branches = tuple(
             jax.make_jaxpr(functools.partial(run_as_declared, self.run, branch, values[1:]))(
                 *arrays[1:]
@@ -184,18 +205,34 @@ class Interpreter:
         return list(map(Value, policy.bind(eqn, arrays, branches=branches)))
 
     def _in_custom_jvp_call(self, eqn: Eqn, values: Values) -> Values:
-        return in_custom_jvp(self.run, eqn, values)
+        return in_custom_jvp(self.run, eqn, decoded(values))
 
     def _in_custom_vjp_call(self, eqn: Eqn, values: Values) -> Values:
-        return in_custom_vjp(self.run, eqn, values)
+        return in_custom_vjp(self.run, eqn, decoded(values))
+
+
+def _numbers(w: Any) -> Any:
+    """Policies read only the batch axes of a product."""
+    batch = tuple(range(w.ndim - 2))
+    return ((), ()), (batch, batch)
+
+
+def _in_whole_blocks(value: Value, spec: Any, mesh: Any) -> Value:
+    """Keeps a stored weight if its scales can be sharded as its values are."""
+    if value.stored is None:
+        return value
+    shape = value.stored.shape
+    counts = [shard_count(mesh, axes) for axes in as_spec(spec, len(shape))[-2:]]
+    whole = all(n in whole_block_counts(size) for n, size in zip(counts, shape[-2:], strict=True))
+    return value if whole else value.holding(value.array)
 
 
 def _widened(values: Sequence[Value]) -> Values:
-    return [value.holding(value.to(F32)) for value in values]
+    return [value.recast(value.to(F32)) for value in values]
 
 
 def _narrowed_like(originals: Sequence[Value], wide: Sequence[Value]) -> Values:
-    return [new.holding(new.to(old.dtype)) for old, new in zip(originals, wide, strict=True)]
+    return [new.recast(new.to(old.dtype)) for old, new in zip(originals, wide, strict=True)]
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -7,9 +7,11 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxbf16._amp import fp8, stored
 from jaxbf16._amp.products import PRODUCTS, product
-from jaxbf16._amp.values import NARROW, Origin, Value, as_declared
+from jaxbf16._amp.values import NARROW, Origin, Precision, Value, as_declared
 from jaxbf16._distributed.collectives import all_gather, psum
+from jaxbf16._linear.primitive import linear_p
 from jaxbf16._ops.checks import BF16, F32, DType
 from jaxbf16._ops.sharding.collective import vary
 
@@ -49,16 +51,18 @@ def bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def apply(eqn: JaxprEqn, values: Sequence[Value], dtype: DType) -> list[Value]:
+def apply(eqn: JaxprEqn, values: Sequence[Value], precision: Precision) -> list[Value]:
     name = eqn.primitive.name
-    if name in PRODUCTS and (result := product(eqn, values, dtype)) is not None:
-        return [Value(result, Origin.PRODUCT)]
+    if name in PRODUCTS:
+        return [product(eqn, values, precision)]
+    if eqn.primitive is linear_p and values[1].stored:
+        return [Value(fp8.rebound(eqn, values))]
     if name == "convert_element_type":
         return [_convert(eqn, values[0])]
     if name in MOVING or name in ("name", "gather", "reduce_window_max"):
         return _move(eqn, values)
     if name == "pvary" and len(values) == 1:
-        return [values[0].holding(vary(values[0].array, eqn.params["axes"]))]
+        return [values[0].recast(vary(values[0].array, eqn.params["axes"]))]
     if name in COLLECTIVES and (moved := _collective(eqn, values)) is not None:
         return list(map(Value, moved))
 
@@ -93,7 +97,7 @@ def _convert(eqn: JaxprEqn, value: Value) -> Value:
     """The program's own casts hold, but for one that changes only a weak type."""
     declared: Any = eqn.invars[0].aval
     dtype = value.dtype if eqn.params["new_dtype"] == declared.dtype else eqn.params["new_dtype"]
-    return value.holding(bind(eqn, [value.array], new_dtype=dtype)[0])
+    return value.recast(bind(eqn, [value.array], new_dtype=dtype)[0])
 
 
 def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:
@@ -101,7 +105,20 @@ def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:
     # The gradient of a repetition is a sum.
     repeats = moved.dtype in NARROW and eqn.primitive.name in REPEATING
     results = bind(eqn, [moved.to(F32 if repeats else moved.dtype), *(i.array for i in indices)])
-    return [moved.holding(Value(y).to(moved.dtype)) for y in results]
+    arrays = [Value(y).to(moved.dtype) for y in results]
+    if moved.leaf and not _is_view(eqn):
+        return [Value(array, moved.origin) for array in arrays]
+    in_fp8 = moved.stored and stored.moved(eqn, moved.stored, [i.array for i in indices])
+    return list(map(moved.holding, arrays, in_fp8 or [None] * len(arrays)))
+
+
+def _is_view(eqn: Any) -> bool:
+    """Whether a weight stays one: rows that are looked up, or repeated, are activations."""
+    if eqn.primitive.name == "gather":
+        return stored.takes_whole_matrices(eqn)
+    if eqn.primitive.name in REPEATING:
+        return eqn.outvars[0].aval.size == eqn.invars[0].aval.size
+    return eqn.primitive.name != "reduce_window_max"
 
 
 def _arithmetic(eqn: JaxprEqn, values: Sequence[Value]) -> list[Any]:

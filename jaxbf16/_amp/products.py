@@ -7,24 +7,45 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxbf16._amp.values import NARROW, Origin, Value
+from jaxbf16._amp import fp8
+from jaxbf16._amp.notes import Note
+from jaxbf16._amp.values import NARROW, Origin, Precision, Value, as_declared
 from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
-from jaxbf16._ops.checks import F32, DType
+from jaxbf16._ops.checks import F32, FLOATS, DType
 from jaxbf16._ops.op import Output
+from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.sharding.types import is_partitioned, is_reduced, mesh_of, spec_of
 
 PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 
 
-def product(eqn: Any, values: Sequence[Value], dtype: DType) -> jax.Array | None:
-    """The product of operands rounded to `dtype`, or None for one that is left alone."""
-    lhs, rhs, *rest = values
-    out = eqn.outvars[0].aval
-    if not (lhs.is_float and rhs.is_float and out.dtype in (*NARROW, F32)) or _is_exempt(eqn):
-        return None
+def product(eqn: Any, values: Sequence[Value], precision: Precision) -> Value:
+    side = fp8.weight_side(eqn, values)
+    weight = None if side is None else values[side]
+    leaf = weight.leaf if weight else None
+    path = leaf.path if leaf else ""
+    if why := _why_left_alone(eqn, values):
+        with Note(path, why).scope():
+            return Value(eqn.primitive.bind(*as_declared(values, eqn.invars), **eqn.params))
+
     # A program that asks for float32 from 16-bit operands has chosen that.
+    out = eqn.outvars[0].aval
     chose_wide = out.dtype == F32 and all(v.aval.dtype in NARROW for v in eqn.invars[:2])
-    out_dtype = F32 if chose_wide else dtype
+    dtype, out_dtype = precision.dtype, F32 if chose_wide else precision.dtype
+    if why := fp8.obstacle(eqn, weight, precision.fp8):
+        with Note(path, why).scope():
+            return Value(_in_16_bits(eqn, values, dtype, out_dtype), Origin.PRODUCT)
+
+    assert side is not None and leaf and precision.fp8
+    x, w = _rounded(values[1 - side], dtype), fp8.weight_of(eqn, side, values[side])
+    rest = [value.array for value in values[2:]]
+    again = leaf.quantized and not isinstance(w, Quantized)
+    with Note(path, fp8.REQUANTIZED if again else "").scope():
+        return Value(fp8.product(eqn, side, x, w, rest, out_dtype, precision.fp8), Origin.PRODUCT)
+
+
+def _in_16_bits(eqn: Any, values: Sequence[Value], dtype: DType, out_dtype: DType) -> jax.Array:
+    (lhs, rhs, *rest), out = values, eqn.outvars[0].aval
     a, b = _rounded(lhs, dtype), _rounded(rhs, dtype)
 
     # XLA would add the parts of a sharded contraction, a gradient's too, in the result's dtype.
@@ -40,19 +61,22 @@ def product(eqn: Any, values: Sequence[Value], dtype: DType) -> jax.Array | None
     return eqn.primitive.bind(a, b, *(v.array for v in rest), **params).astype(out_dtype)
 
 
-def _is_exempt(eqn: Any) -> bool:
+def _why_left_alone(eqn: Any, values: Sequence[Value]) -> str:
+    if not (values[0].is_float and values[1].is_float and eqn.outvars[0].aval.dtype in FLOATS):
+        return "its dtypes are not bfloat16, float16 or float32"
     precision = eqn.params["precision"]
     if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
         if lax.Precision.HIGHEST in precision:
-            return True
+            return "it asks for the highest precision"
     elif precision not in (None, lax.DotAlgorithmPreset.DEFAULT):
-        return True
+        return "it names its algorithm"
     if eqn.primitive.name != "dot_general":
-        return False
+        return ""
     # An outer product, as of positions and rotary frequencies, has no sum to speed up.
     (contracted, _), _ = eqn.params["dimension_numbers"]
     size = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-    return isinstance(size, int) and size <= 1  # An exported program's size can be symbolic.
+    # An exported program's size can be symbolic.
+    return "it has nothing to sum" if isinstance(size, int) and size <= 1 else ""
 
 
 def _rounded(value: Value, dtype: DType) -> jax.Array:

@@ -3,13 +3,15 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbf16._linear.recipe import Recipe
 from jaxbf16._ops.checks import BF16, F16, FLOATS, DType
+from jaxbf16._ops.quantized import Quantized
 
 NARROW = (BF16, F16)
 
@@ -23,12 +25,29 @@ class Origin(enum.Enum):
     OTHER = enum.auto()
 
 
+class Precision(NamedTuple):
+    """What `autocast` was asked for."""
+
+    dtype: DType
+    fp8: Recipe | None
+
+
+class Leaf(NamedTuple):
+    """The parameter that a value is a cast or a view of."""
+
+    path: str
+    skipped: bool
+    quantized: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Value:
     array: Any
     origin: Origin = Origin.OTHER
     constant: float | None = None  # A scalar's value, where tracing knows it.
     rounded: jax.Array | None = None  # Kept so that several products save one copy between them.
+    leaf: Leaf | None = None
+    stored: Quantized | None = None  # What `array` decodes. An FP8 product takes this instead.
 
     @classmethod
     def given(cls, array: Any, origin: Origin = Origin.OTHER) -> "Value":
@@ -47,8 +66,12 @@ class Value:
         changes = self.is_float and self.dtype != dtype
         return lax.convert_element_type(self.array, dtype) if changes else self.array
 
-    def holding(self, array: Any) -> "Value":
-        return Value(array, self.origin, self.constant)
+    def holding(self, array: Any, stored: Quantized | None = None) -> "Value":
+        return Value(array, self.origin, self.constant, leaf=self.leaf, stored=stored)
+
+    def recast(self, array: Any) -> "Value":
+        """The same numbers, in another dtype or place."""
+        return self.holding(array, self.stored)
 
     def fits(self, dtype: DType) -> bool:
         """Whether this is a known constant that neither overflows nor vanishes in `dtype`."""
@@ -65,8 +88,23 @@ def as_declared(values: Sequence[Value], variables: Sequence[Any]) -> list[Any]:
     return [value.to(v.aval.dtype) for value, v in zip(values, variables, strict=True)]
 
 
+def arrays_of(values: Sequence[Value]) -> list[Any]:
+    """One for each value, and then those of the stored weights."""
+    return [value.array for value in values] + jax.tree.leaves([v.stored for v in values])
+
+
+def refilled(like: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
+    """The reverse of `arrays_of`."""
+    form = jax.tree.structure([value.stored for value in like])
+    return list(map(Value.holding, like, arrays, jax.tree.unflatten(form, arrays[len(like) :])))
+
+
+def decoded(values: Sequence[Value]) -> list[Value]:
+    return [value.holding(value.array) for value in values]
+
+
 def run_as_declared(run: Run, traced: Any, like: Sequence[Value], *arrays: Any) -> list[Any]:
-    results = run(traced, list(map(Value.holding, like, arrays)))
+    results = run(traced, refilled(like, arrays))
     return as_declared(results, traced.jaxpr.outvars)
 
 
@@ -79,8 +117,8 @@ def through(
     results: list[Value] = []
 
     def on_arrays(*arrays: Any) -> list[Any]:
-        results[:] = body(list(map(Value.holding, values, arrays)))
-        return [result.array for result in results]
+        results[:] = body(refilled(values, arrays))
+        return arrays_of(results)
 
-    arrays = transform(on_arrays)(*(value.array for value in values))
-    return list(map(Value.holding, results, arrays))
+    arrays = transform(on_arrays)(*arrays_of(values))
+    return refilled(results, arrays)

@@ -110,6 +110,6 @@ def rebind_checkpoint(eqn: Any, fn: Callable[..., Any], policy: Any, *arrays: An
         jaxpr = jax.make_jaxpr(evaluate)(consts, *arrays).jaxpr
     barriers = eqn.params["prevent_cse"]
     if isinstance(barriers, tuple):
-        barriers = (False,) * len(consts) + barriers
+        barriers = (False,) * len(consts) + barriers + (False,) * (len(arrays) - len(barriers))
     params = eqn.params | {"jaxpr": jaxpr, "policy": policy, "prevent_cse": barriers}
     return eqn.primitive.bind(*consts, *arrays, **params)

@@ -1,0 +1,96 @@
+"""The suites that run unmodified models under `autocast(fp8=...)`."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import llama
+from case import LONG_TURN, TILE, Case, Sizes, forward_and_backward, jitted, label, normal
+from flax import nnx
+from jax import Array
+
+import jaxbf16
+
+LAYERS, CONTEXT = 8, 1024
+
+in_fp8 = functools.partial(jaxbf16.autocast, fp8=jaxbf16.Recipe())
+
+
+class Block(nnx.Module):
+    """`llama.block`, as a user of Flax would write it."""
+
+    def __init__(self, params: llama.Params) -> None:
+        def layer(w: Array) -> nnx.Module:
+            given: Any = lambda *_: w  # noqa: E731
+            if w.ndim == 1:
+                return nnx.RMSNorm(len(w), dtype=jnp.bfloat16, scale_init=given, rngs=nnx.Rngs(0))
+            return nnx.Linear(
+                len(w), w.shape[1], use_bias=False, kernel_init=given, rngs=nnx.Rngs(0)
+            )
+
+        self.layers = nnx.Dict({name: layer(w) for name, w in params.items()})
+
+    def __call__(self, x: Array) -> Array:
+        def linear(name: str, x: Array) -> Array:
+            return self.layers[name](x).astype(x.dtype)
+
+        normed = self.layers["attention_norm"](x)
+        x += linear("out", llama.attend(*(linear(name, normed) for name in llama.QKV)))
+        normed = self.layers["swiglu_norm"](x)
+        return x + linear("down", jax.nn.silu(linear("gate", normed)) * linear("up", normed))
+
+
+def training(sizes: Sizes) -> Iterator[Case]:
+    length, hidden, width = sizes(4096, 14336, 4096)
+    params = llama.random_params(max(width, llama.HEAD_DIM), hidden)
+    x, dy = (normal(seed, (2, length, len(params["out"]))) for seed in (10, 11))
+    flops = 6 * 2 * length * sum(w.size for w in params.values())  # Attention is not counted.
+    ways = {
+        "matmul by hand": (functools.partial(llama.block, linear=jaxbf16.matmul), params),
+        "NNX under autocast": (in_fp8(Block.__call__), Block(params)),
+        "bf16 by hand": (llama.by_hand_in_bf16, params),
+    }
+    contenders = [
+        jitted(name, functools.partial(forward_and_backward, fn), [(own, x, dy)], flops)
+        for name, (fn, own) in ways.items()
+    ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def decode(layers: list[llama.Params], x: Array, caches: list[tuple[Array, Array]]) -> Any:
+    """One token through blocks whose weights are `[out, in]`. Gives its keys and values too."""
+    added = []
+    for w, (keys, values) in zip(layers, caches, strict=True):
+        normed = llama.rms_norm(x, w["attention_norm"])
+        query, key, value = (llama.in_heads(normed @ w[name].T) for name in llama.QKV)
+        keys, values = (jnp.concatenate(pair, axis=1) for pair in [(keys, key), (values, value)])
+        x += jax.nn.dot_product_attention(query, keys, values).reshape(x.shape) @ w["out"].T
+        normed = llama.rms_norm(x, w["swiglu_norm"])
+        x += (jax.nn.silu(normed @ w["gate"].T) * (normed @ w["up"].T)) @ w["down"].T
+        added.append((key, value))
+    return x, added
+
+
+def decoding(sizes: Sizes) -> Iterator[Case]:
+    context, hidden, width = sizes(CONTEXT, 14336, 4096)
+    width = max(width, llama.HEAD_DIM)
+    wide = [
+        {
+            name: w.T.astype(jnp.bfloat16)
+            for name, w in llama.random_params(width, hidden, i).items()
+        }
+        for i in range(LAYERS)
+    ]
+    stored = jax.tree.map(lambda w: jaxbf16.quantize(w, TILE) if w.ndim > 1 else w, wide)
+    cached = (1, context, len(wide[0]["key"]))
+    caches = [
+        tuple(llama.in_heads(normal(2 * i + j, cached)) for j in (0, 1)) for i in range(LAYERS)
+    ]
+    x, work = normal(0, (1, 1, width)), 2 * sum(w.size for w in jax.tree.leaves(wide))
+    contenders = [
+        jitted("bf16", decode, [(wide, x, caches)], work),
+        jitted("FP8 under autocast", in_fp8(decode), [(stored, x, caches)], work),
+    ]
+    yield Case(f"{LAYERS} Llama blocks, one token", "TFLOP/s", contenders)
