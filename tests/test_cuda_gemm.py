@@ -100,7 +100,12 @@ def test_sm_count_is_a_limit():
 def test_every_way_matches_float64_and_gives_the_same_bits_100_times(tile, rng):
     formats = itertools.cycle(itertools.product([E4M3, E5M2], repeat=2))
     extras = itertools.cycle(["", "accumulate", "", "", "bias gelu"])
-    for p, dtypes, extra in zip(one_for_each_way(tile), formats, extras, strict=False):
+    ways = one_for_each_way(tile)
+    # The commonest products have kernels of their own.
+    plain = [
+        (p._replace(dtype=BF16), (E4M3, E4M3), "") for p in ways if p.dtype != F32 and p.n % 8 == 0
+    ]
+    for p, dtypes, extra in [*zip(ways, formats, extras, strict=False), *plain]:
         a, b = (
             random_quantized(rng, (p.batch, rows, p.k), block, dtype)
             for rows, block, dtype in zip((p.m, p.n), p.blocks, dtypes, strict=True)

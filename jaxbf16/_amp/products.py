@@ -36,10 +36,11 @@ def product(eqn: Any, values: Sequence[Value], precision: Precision) -> Value:
         with Note(path, why).scope():
             return Value(_in_16_bits(eqn, values, dtype, out_dtype), Origin.PRODUCT)
 
-    assert side is not None and leaf and precision.fp8
+    assert side is not None
+    assert precision.fp8
     x, w = _rounded(values[1 - side], dtype), fp8.weight_of(eqn, side, values[side])
     rest = [value.array for value in values[2:]]
-    again = leaf.quantized and not isinstance(w, Quantized)
+    again = leaf and leaf.quantized and not isinstance(w, Quantized)
     with Note(path, fp8.REQUANTIZED if again else "").scope():
         return Value(fp8.product(eqn, side, x, w, rest, out_dtype, precision.fp8), Origin.PRODUCT)
 

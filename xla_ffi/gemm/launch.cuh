@@ -106,7 +106,7 @@ cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t st
   RETURN_IF_FAILED(Describe(problem, plan, args));
   const auto kernel = Kernel<C, Scheduler>;
   RETURN_IF_FAILED(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared<C>)));
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes<C>));
 
   const dim3 grid(plan.cluster_size(), plan.clusters);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
@@ -115,7 +115,7 @@ cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t st
       problem.a_is_late || problem.ragged != Ragged::kNo;
   attributes[1].val.clusterDim = {grid.x, 1, 1};
   const unsigned count = grid.x > 1 ? 2 : 1;  // Even clusters of one block start later.
-  const cudaLaunchConfig_t config{grid, C::kThreads, sizeof(Shared<C>), stream, attributes, count};
+  const cudaLaunchConfig_t config{grid, C::kThreads, kSharedBytes<C>, stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, args);
 }
 
@@ -127,7 +127,10 @@ cudaError_t LaunchShape(const Problem& problem, const Plan& plan, cudaStream_t s
       return LaunchWith<Config<kShape, kLeft, kRight, Results::kPlain>>(problem, plan, stream);
     }
   }
-  return LaunchWith<Config<kShape, kLeft, kRight, Results::kAny>>(problem, plan, stream);
+  if constexpr (!kShapes[kShape].is_plain_only()) {
+    return LaunchWith<Config<kShape, kLeft, kRight, Results::kAny>>(problem, plan, stream);
+  }
+  return cudaErrorInvalidValue;
 }
 
 template <Type kLeft, Type kRight, size_t... kShape>

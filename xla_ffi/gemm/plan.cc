@@ -41,6 +41,7 @@ bool Serves(const Problem& p, const Plan& plan, int multiprocessors) {
   if (right.blocking == Blocking::kRow && !shape.column_scales) return false;
   if (right.blocking == Blocking::kTile && shape.scales_by_wgmma()) return false;
   if (shape.columns < kSlab && !(plan.swapped && p.m <= shape.columns)) return false;
+  if (shape.is_plain_only() && !IsPlain(p, plan)) return false;
   if (p.wide_a.values && !shape.can_quantize()) return false;
   if (plan.cluster_size() > multiprocessors) return false;
   if (plan.paired) return plan.splits == 1 && shape.rows > kSlab;

@@ -22,10 +22,11 @@ struct Shape {
   // The parts of a split K meet in the panels.
   constexpr int most_splits() const { return 1 + panels * kPanelBytes / (kSlab * columns * 4); }
   constexpr bool scales_by_wgmma() const { return column_scales && columns > 128; }
+  constexpr bool is_plain_only() const { return panels < 2; }  // A float32 square takes two.
   constexpr bool can_quantize() const { return columns == 16; }
 };
 
-inline constexpr std::array<Shape, 9> kShapes = {{
+inline constexpr std::array<Shape, 10> kShapes = {{
     {128, 256, false, 4, 1120},
     {128, 192, false, 3, 905},
     {128, 128, false, 4, 720},
@@ -35,6 +36,7 @@ inline constexpr std::array<Shape, 9> kShapes = {{
     {128, 192, true, 3, 1030},
     {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
+    {128, 64, false, 1, 419},  // The panel that it lacks makes room for a stage.
 }};
 
 // Those that ragged products use.
@@ -79,7 +81,9 @@ inline Exit ExitFor(const Problem& p) {
 // The commonest products get kernels with no other way out, which are up to 0.5% faster.
 inline bool IsPlain(const Problem& p, const Plan& plan) {
   const bool narrow = kShapes[plan.shape].columns < kSlab;
-  return ExitFor(p) == Exit::kCopy && p.out.type == Type::kBf16 && plan.swapped == narrow;
+  const bool in_e4m3 = p.a.type == Type::kE4M3 && p.b.type == Type::kE4M3;
+  return in_e4m3 && ExitFor(p) == Exit::kCopy && p.out.type == Type::kBf16 &&
+         plan.swapped == narrow;
 }
 
 // The plan that should be fastest on so many multiprocessors. Nothing is timed, so a problem

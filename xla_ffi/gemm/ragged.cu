@@ -20,8 +20,7 @@ cudaError_t LaunchOneOf(const Problem& problem, const Plan& plan, cudaStream_t s
 }  // namespace
 
 cudaError_t LaunchRagged(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  if (problem.ragged == Ragged::kRows && plan.shape == kWide && IsPlain(problem, plan) &&
-      problem.a.type == Type::kE4M3 && problem.b.type == Type::kE4M3) {
+  if (problem.ragged == Ragged::kRows && plan.shape == kWide && IsPlain(problem, plan)) {
     using C = Config<kWide, Type::kE4M3, Type::kE4M3, Results::kPlain>;
     return LaunchWith<C, RowGroupScheduler>(problem, plan, stream);
   }

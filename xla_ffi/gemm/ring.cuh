@@ -70,14 +70,18 @@ struct Shared {
 
   // One more than there are stages, for a stage is handed back before its last scales are read.
   struct alignas(16) {
-    float left[C::kRows];
     float right[C::kRightScales];
+    alignas(16) float left[C::kRows];
   } scales[C::kStages + 1];
 
   uint64_t full[C::kStages], empty[C::kStages];
   uint64_t panels_full[C::kWarpgroups], panels_empty[C::kWarpgroups];
   uint64_t parts_arrived[C::kWarpgroups];
 };
+
+// memcheck takes the scales that a wgmma reads twice for twice as many, and wants room for those.
+template <typename C>
+inline constexpr int kSharedBytes = C::kScalesByWgmma ? kMostSharedBytes : sizeof(Shared<C>);
 
 // Where a warp is in the ring.
 template <typename C>
