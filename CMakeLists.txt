@@ -42,6 +42,7 @@ nanobind_add_module(_native NOMINSIZE
   xla_ffi/groups.cu
   xla_ffi/module.cc
   xla_ffi/quantize.cu
+  xla_ffi/quantize_swiglu.cu
   xla_ffi/ragged_gemm.cc
   xla_ffi/ragged_quantize.cc
   xla_ffi/split.cu)

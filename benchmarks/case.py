@@ -54,6 +54,13 @@ def forward_and_backward(fn: Callable[..., jax.Array], *arguments: Any) -> Any:
     return y, pullback(arguments[-1])
 
 
+def peak_memory(compiled: Any) -> int:
+    """XLA holds a program's arguments, results and temporaries for the whole of its run."""
+    use = compiled.memory_analysis()
+    held = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
+    return held - use.alias_size_in_bytes
+
+
 def jitted(
     name: str,
     fn: Callable[..., Any],
@@ -63,9 +70,9 @@ def jitted(
 ) -> Contender:
     program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
     compiled = program.lower(sets).compile(flags)
-    use: Any = compiled.memory_analysis()
-    memory = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes
-    return Contender(name, functools.partial(compiled, sets), work, len(sets), memory=memory)
+    return Contender(
+        name, functools.partial(compiled, sets), work, len(sets), memory=peak_memory(compiled)
+    )
 
 
 def label(shape: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import llama
 import models
 import optax
+import steps
 from case import (
     COLUMN,
     LONG_TURN,
@@ -144,5 +145,7 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "autocast": autocast,
     "fp8_autocast": models.training,
     "fp8_decoding": models.decoding,
+    "block": steps.block,
+    "step": steps.step,
     "clipping": clipping,
 }

@@ -1,5 +1,6 @@
 """One Llama-3-8B block, with float32 parameters."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from case import normal
 from jax import Array
+
+import jaxbf16
 
 HEAD_DIM = 128
 QKV = ("query", "key", "value")
@@ -38,11 +41,18 @@ def random_params(width: int, hidden: int, seed: int = 0) -> Params:
     }
 
 
-def block(params: Params, x: Array, linear: Callable[[Array, Array], Array] = jnp.matmul) -> Array:
+def block(
+    params: Params,
+    x: Array,
+    linear: Callable[[Array, Array], Array] = jnp.matmul,
+    swiglu: Callable[..., Array] | None = None,
+) -> Array:
     """Computes in the dtype of its arguments, but for norms and attention."""
     normed = rms_norm(x, params["attention_norm"])
     x += linear(attend(*(linear(normed, params[name]) for name in QKV)), params["out"])
     normed = rms_norm(x, params["swiglu_norm"])
+    if swiglu:
+        return x + swiglu(normed, params["gate"], params["up"], params["down"])
     gate, up = linear(normed, params["gate"]), linear(normed, params["up"])
     return x + linear(jax.nn.silu(gate) * up, params["down"])
 
@@ -57,6 +67,11 @@ def attend(query: Array, key: Array, value: Array) -> Array:
     kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
     mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
     return mixed.reshape(query.shape).astype(query.dtype)
+
+
+def in_fp8(recipe: jaxbf16.Recipe) -> Callable[[Params, Array], Array]:
+    linear, swiglu = (functools.partial(f, recipe=recipe) for f in (jaxbf16.matmul, jaxbf16.swiglu))
+    return functools.partial(block, linear=linear, swiglu=swiglu)
 
 
 def by_hand_in_bf16(params: Params, x: Array) -> Array:

@@ -29,6 +29,7 @@ from lm.model import Model, bf16_linear, fp8_linear, init_params
 from lm.presets import (
     Sizes,
     check_divisible,
+    check_microbatches,
     choose_attention,
     choose_head_dim,
     choose_sizes,
@@ -74,6 +75,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         default=0,
         metavar="N",
         help="give each block N experts (without N: %(const)s), of which a token takes two",
+    )
+    parser.add_argument(
+        "--microbatches",
+        type=int,
+        default=1,
+        metavar="N",
+        help="add up the gradients of N parts of each batch (default: %(default)s)",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     sizes = parser.add_argument_group("sizes (default: chosen for the device and the mesh)")
@@ -154,7 +162,8 @@ def main(argv: list[str] | None = None) -> None:
         preset = choose_sizes(device, fast_fp8=jaxbf16.capabilities(device).fp8_gemm)
         sizes = override(fit_to_mesh(preset, shards), arguments)
         check_processes_agree(
-            (shards, sizes, seed, arguments.wgrad, arguments.experts), corpus.text
+            (shards, sizes, seed, arguments.wgrad, arguments.experts, arguments.microbatches),
+            corpus.text,
         )
         model = Model(
             sizes.width,
@@ -164,19 +173,28 @@ def main(argv: list[str] | None = None) -> None:
             arguments.experts,
         )
         check_divisible(model, sizes.batch, shards)
+        check_microbatches(arguments.microbatches, sizes.batch // shards.fsdp)
         batches = cut_batches(corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=seed)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
-    in_fp8 = functools.partial(fp8_linear, recipe=jaxbf16.Recipe(wgrad=arguments.wgrad))
+    recipe = jaxbf16.Recipe(wgrad=arguments.wgrad)
+    in_fp8, prequantize = (
+        functools.partial(f, recipe=recipe) for f in (fp8_linear, jaxbf16.prequantize)
+    )
+    run = functools.partial(
+        train,
+        model=model,
+        batches=batches,
+        steps=sizes.steps,
+        seed=seed,
+        microbatches=arguments.microbatches,
+    )
     with jax.set_mesh(mesh):
         if reports:
             print(describe_devices(shards))
             print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
-        runs = [
-            train("bf16", bf16_linear, model, batches, steps=sizes.steps, seed=seed),
-            train("FP8", in_fp8, model, batches, steps=sizes.steps, seed=seed),
-        ]
+        runs = [run("bf16", bf16_linear), run("FP8", in_fp8, prepare=prequantize)]
 
     if reports:
         print(f"\n{summarize(runs)}\n")

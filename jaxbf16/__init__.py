@@ -15,6 +15,7 @@ from jaxbf16._linear.prequantize import Prequantized, prequantize
 from jaxbf16._linear.primitive import saveable
 from jaxbf16._linear.ragged_dot import ragged_dot
 from jaxbf16._linear.recipe import Recipe
+from jaxbf16._linear.swiglu import swiglu
 from jaxbf16._ops.bf16_gemm import bf16_gemm
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.fp8_gemm import fp8_gemm
@@ -56,5 +57,6 @@ __all__ = [
     "saveable",
     "split",
     "split_across",
+    "swiglu",
     "with_master_weights",
 ]

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import io
 import math
@@ -18,10 +19,14 @@ from lm import presets
 from lm.batches import cut_batches
 from lm.experts import mix_experts
 from lm.mesh import Shards, make_mesh
-from lm.model import Model, bf16_linear, init_params, next_byte_loss, predict
+from lm.model import Model, bf16_linear, fp8_linear, init_params, next_byte_loss, predict
 from lm.report import plot_losses
 from lm.text import read_paths, read_standard_library
-from lm.training import Run, make_optimizer
+from lm.training import Run, gradients_and_loss, make_optimizer
+from programs import equations
+from reference import assert_close
+
+import jaxbf16
 
 PROSE = "“Où est le café?” asked Zoë, who had 5 € left.\nPast the façade — señor.\n"
 TINY = Model(width=32, layers=1, head_dim=16)
@@ -40,7 +45,7 @@ def one_device():
         yield
 
 
-@pytest.mark.parametrize("options", [[], ["--experts=3"]], ids=str)
+@pytest.mark.parametrize("options", [[], ["--experts=3", "--microbatches=2"]], ids=str)
 def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     text, plot = tmp_path / "a $_$ b.txt", tmp_path / "loss.png"
     text.write_text(PROSE * 200, encoding="utf-8")
@@ -72,6 +77,7 @@ def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     ("arguments", "cause"),
     [
         ("--text missing.txt", "missing.txt does not exist"),
+        ("--microbatches 3", "--microbatches must divide"),
         ("--experts 1", "--experts must be 2 or more"),
         ("--text empty", "empty holds no text files"),
         ("--text short.txt", "too little text"),
@@ -182,6 +188,30 @@ def test_a_mixture_weighs_the_two_best_experts_of_each_token(rng):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.usefixtures("one_device")
+def test_microbatches_give_the_whole_gradient_and_quantize_each_weight_once(rng):
+    model, batch = Model(width=128, layers=1, head_dim=64), rng.integers(0, 256, (4, 65), np.uint8)
+    params = init_params(jax.random.key(0), model)
+    linear = functools.partial(fp8_linear, recipe=jaxbf16.Recipe())
+    whole, in_parts = (
+        jax.jit(
+            lambda p, n=n: gradients_and_loss(p, batch, model, linear, jaxbf16.prequantize, n)[0]
+        )
+        for n in (1, 2)
+    )
+    # Other tokens share the blocks of dw, so its FP8 rounding may differ.
+    jax.tree.map(lambda a, b: assert_close(a, b, 3e-2), in_parts(params), whole(params))
+    traced = in_parts.trace(params).jaxpr.jaxpr
+    [loop] = (eqn for eqn in traced.eqns if eqn.primitive.name == "scan")
+
+    def quantized_weights(eqns):
+        return sum(getattr(eqn.params.get("op"), "row_major", None) == (128, 128) for eqn in eqns)
+
+    assert quantized_weights(traced.eqns) == 4
+    assert quantized_weights(equations(loop.params["jaxpr"].jaxpr)) == 0
+
+
+@pytest.mark.usefixtures("one_device")
 def test_only_the_blocks_use_the_given_linear():
     weights = []
 

@@ -7,6 +7,22 @@
 #include "quantize_kernel.cuh"
 
 namespace jaxbf16 {
+namespace quantize {
+
+// Four resident blocks keep enough loads in flight while some of them compute.
+template <typename Pair, __nv_fp8_interpretation_t kFormat>
+__global__ void __launch_bounds__(kThreads, sizeof(Pair) == 4 ? 4 : 2)
+    Kernel(const Problem p, Grid grid) {
+  __shared__ Shared shared;
+  if (p.starts_next) cudaTriggerProgrammaticLaunchCompletion();
+  const Tile tile(p, grid);
+  Octet<Pair> patch[kPatch];
+  tile.Read(p, p.x, patch);
+  Write<kFormat>(p, tile, patch, shared);
+}
+
+}  // namespace quantize
+
 namespace {
 
 // Checks the next two results as the values and scales of one orientation.
@@ -48,37 +64,46 @@ ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
                       .columns = shape[2],
                       .padded_rows = shape[1],
                       .power_of_two = power_of_two};
-  RETURN_IF_ERROR(quantize::TakeOutputs(results, shape[0], e5m2, row_major, column_major, p));
+  RETURN_IF_ERROR(quantize::TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&p}));
   return quantize::Launch(p, shape[0], x.element_type(), e5m2, stream);
 }
 
 }  // namespace
 
 ffi::Error quantize::TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
-                                 Blocking row_major, Blocking column_major, Problem& p) {
+                                 Blocking row_major, Blocking column_major,
+                                 std::initializer_list<Problem*> problems) {
   if (column_major == Blocking::kRow) {
     return Invalid("quantize: 1x128 blocks cannot be written column-major");
   }
   const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
-  const Shape shape = {matrices, p.rows, p.columns}, padded = {matrices, p.padded_rows, p.columns};
   size_t next = 0;
-  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p.row_major));
-  RETURN_IF_ERROR(TakeOutput(results, next, padded, type, column_major, p.column_major));
+  for (Problem* p : problems) {
+    const Shape shape = {matrices, p->rows, p->columns},
+                padded = {matrices, p->padded_rows, p->columns};
+    RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p->row_major));
+    RETURN_IF_ERROR(TakeOutput(results, next, padded, type, column_major, p->column_major));
+  }
   if (next == results.size()) return ffi::Error::Success();
   return Invalid("quantize: needs ", next, " results, got ", results.size());
 }
 
-ffi::Error quantize::Launch(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
-                            cudaStream_t stream) {
+ffi::Error quantize::GridFor(const Problem& p, int64_t matrices, Grid& grid) {
   const int64_t down = CeilDiv(p.padded_rows, kBlock), across = CeilDiv(p.columns, kBlock);
-  const int64_t tiles = matrices * down * across;
-  if (tiles > std::numeric_limits<int32_t>::max()) {
+  if (matrices * down * across > std::numeric_limits<int32_t>::max()) {
     return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
                    Listed(Shape{matrices, p.rows, p.columns}));
   }
-  if (tiles == 0) return ffi::Error::Success();
+  grid = {uint32_t(down), uint32_t(across), uint32_t(matrices * down * across)};
+  return ffi::Error::Success();
+}
+
+ffi::Error quantize::Launch(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
+                            cudaStream_t stream) {
+  Grid grid;
+  RETURN_IF_ERROR(GridFor(p, matrices, grid));
   const auto kernel = e5m2 ? KernelFor<__NV_E5M2>(input) : KernelFor<__NV_E4M3>(input);
-  kernel<<<tiles, kThreads, 0, stream>>>(p, down, across);
+  if (grid.tiles) kernel<<<grid.tiles, kThreads, 0, stream>>>(p, grid);
   return CheckCuda("quantize", cudaGetLastError());
 }
 

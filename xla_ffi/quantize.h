@@ -24,9 +24,17 @@ struct Problem {
   Groups groups;             // If it has spans, each of their pieces is one row of tiles.
 };
 
-// Checks `results` as the values and scales of each orientation asked for, and enters them.
+// Checks `results` as the values and scales of each orientation, for each problem in turn.
 ffi::Error TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
-                       Blocking row_major, Blocking column_major, Problem& problem);
+                       Blocking row_major, Blocking column_major,
+                       std::initializer_list<Problem*> problems);
+
+// A thread block for each tile of each matrix.
+struct Grid {
+  uint32_t down, across, tiles;
+};
+
+ffi::Error GridFor(const Problem& problem, int64_t matrices, Grid& grid);
 
 // For `matrices` of x, in bf16, f16 or f32.
 ffi::Error Launch(const Problem& problem, int64_t matrices, ffi::DataType input, bool e5m2,

@@ -116,43 +116,42 @@ __device__ void EncodePatch(const Octet<Pair> (&patch)[kPatch], Inverse inverse,
   }
 }
 
-// Where in x a row of tiles starts, where the rows that it reads end, and those that it writes.
-struct Rows {
-  int64_t top, read_end, end;
+// A thread block's tile, and this thread's patch of it.
+struct Tile {
+  int64_t matrix, row_tile, column_tile;
+  int64_t top, read_end, end;  // In x: its first row, and the end of those to read, and to write.
+  Grid grid;
+
+  __device__ Tile(const Problem& p, Grid grid) : grid(grid) {
+    const uint32_t tiles = grid.down * grid.across, tile = blockIdx.x % tiles;
+    matrix = blockIdx.x / tiles, row_tile = tile / grid.across, column_tile = tile % grid.across;
+    top = row_tile * kBlock, read_end = end = p.rows;
+    if (!p.groups.spans) return;
+    const int found = p.groups.Find(row_tile);
+    const Span span = p.groups.spans[found];
+    top = span.first + (row_tile - span.first_piece) * kBlock;
+    read_end = found < p.groups.grouped_spans() ? span.end : 0, end = span.end;
+  }
+
+  // From any array of x's shape.
+  template <typename Pair>
+  __device__ void Read(const Problem& p, const void* x, Octet<Pair> (&patch)[kPatch]) const {
+    const auto* own = static_cast<const decltype(Pair::x)*>(x) + matrix * p.rows * p.columns;
+    const int row = threadIdx.x / kPatches * kPatch, column = threadIdx.x % kPatches * kPatch;
+    Load(Window(own, read_end, p.columns, top + row, column_tile * kBlock + column), patch);
+  }
 };
 
-__device__ inline Rows RowsOf(const Problem& p, int64_t row_tile) {
-  if (!p.groups.spans) return {row_tile * kBlock, p.rows, p.rows};
-  const int found = p.groups.Find(row_tile);
-  const Span span = p.groups.spans[found];
-  const int64_t top = span.first + (row_tile - span.first_piece) * kBlock;
-  return {top, found < p.groups.grouped_spans() ? span.end : 0, span.end};
-}
-
-// Four resident blocks keep enough loads in flight while some of them compute.
-template <typename Pair>
-inline constexpr int kResidentBlocks = sizeof(Pair) == 4 ? 4 : 2;
-
-template <typename Pair, __nv_fp8_interpretation_t kFormat>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>)
-    Kernel(const Problem p, uint32_t row_tiles, uint32_t column_tiles) {
-  using T = decltype(Pair::x);
-  __shared__ Shared shared;
-  if (p.starts_next) cudaTriggerProgrammaticLaunchCompletion();
-
-  const uint32_t tiles = row_tiles * column_tiles;
-  const int64_t matrix = blockIdx.x / tiles;
-  const uint32_t tile = blockIdx.x % tiles;
-  const int64_t row_tile = tile / column_tiles, column_tile = tile % column_tiles;
-  const auto [top, read_end, end] = RowsOf(p, row_tile);
-  const int64_t left = column_tile * kBlock;
+// Quantizes the patches of a thread block into the problem's outputs.
+template <__nv_fp8_interpretation_t kFormat, typename Pair>
+__device__ __forceinline__ void Write(const Problem& p, const Tile& place,
+                                      const Octet<Pair> (&patch)[kPatch], Shared& shared) {
+  const int64_t matrix = place.matrix, row_tile = place.row_tile, column_tile = place.column_tile;
+  const int64_t top = place.top, left = column_tile * kBlock, end = place.end;
   const int64_t offset = matrix * p.rows * p.columns;
+  const uint32_t row_tiles = place.grid.down, column_tiles = place.grid.across;
   const int down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
   const int row = down * kPatch, column = across * kPatch;
-
-  Octet<Pair> patch[kPatch];
-  Load(Window(static_cast<const T*>(p.x) + offset, read_end, p.columns, top + row, left + column),
-       patch);
 
   // Each patch reports the maxima of its lines. A tile's maximum comes from those of its columns.
   const auto wanted = [&](Blocking blocking) {
@@ -195,8 +194,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Pair>)
       const uint32_t* amax = &shared.warp_amax[kBlock / kWarp];
       const Scale scale =
           ScaleFor<kFormat>(max(max(amax[0], amax[1]), max(amax[2], amax[3])), p.power_of_two);
-      const int64_t index = kTransposed ? column_tile * row_tiles + row_tile : tile;
-      if (threadIdx.x == 0) out.scales[matrix * tiles + index] = scale.value;
+      const int64_t index =
+          kTransposed ? column_tile * row_tiles + row_tile : row_tile * column_tiles + column_tile;
+      if (threadIdx.x == 0) out.scales[matrix * row_tiles * column_tiles + index] = scale.value;
       EncodePatch<kFormat, kTransposed>(patch, [&](int, int) { return scale.inverse; }, bytes);
     } else if (kTransposed || out.blocking == Blocking::kColumn) {
       const float* inverse = &shared.line_inverse[kBlock + column];

@@ -24,7 +24,7 @@ ffi::Error RaggedQuantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
   if (row_major != Blocking::kRow && row_major != Blocking::kNone) {
     return Invalid("ragged_dot: row-major results must be in 1x128 blocks");
   }
-  RETURN_IF_ERROR(quantize::TakeOutputs(results, 1, e5m2, row_major, column_major, p));
+  RETURN_IF_ERROR(quantize::TakeOutputs(results, 1, e5m2, row_major, column_major, {&p}));
   RETURN_IF_ERROR(CheckCuda("ragged_dot",
                             Tabulate(p.groups, sizes.typed_data<int32_t>(), rows, kBlock, stream)));
   return quantize::Launch(p, 1, x.element_type(), e5m2, stream);

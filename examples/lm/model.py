@@ -25,6 +25,9 @@ Linear = Callable[..., Array]
 Given `group_sizes` too, it multiplies each group of the rows of `x[M, K]` by its `w[G, K, N]`.
 """
 
+Prepare = Callable[[Array], Any]
+"""Brings a float32 weight into the form that a `Linear` multiplies by."""
+
 VOCABULARY = 256
 _ROTARY_BASE = 10_000.0
 _NORM_EPSILON = 1e-6
@@ -58,6 +61,18 @@ def hidden_width(width: int) -> int:
     """The SwiGLU's width: Llama's 2.75 times the model's, rounded to suit matmul tiles."""
     multiple = min(width, 512)
     return round(2.75 * width / multiple) * multiple
+
+
+def to_bf16(w: Array) -> Array:
+    return w.astype(jnp.bfloat16)
+
+
+def map_linear_weights(prepare: Prepare, params: Params) -> Params:
+    blocks = [
+        block | {name: prepare(block[name]) for name in ("qkv", "out", "gate_up", "down")}
+        for block in params["blocks"]
+    ]
+    return params | {"blocks": blocks}
 
 
 def bf16_linear(x: Array, w: Array, group_sizes: Array | None = None) -> Array:

@@ -64,6 +64,13 @@ def check_divisible(model: Model, batch: int, shards: Shards) -> None:
             raise ValueError(f"--mesh {shards} needs a multiple of {count} for {name}, not {size}")
 
 
+def check_microbatches(count: int, sequences: int) -> None:
+    if count < 1 or sequences % count:
+        raise ValueError(
+            f"--microbatches must divide the {sequences} sequences of a device, but is {count}"
+        )
+
+
 def choose_head_dim(device: Any) -> int:
     return 32 if device.platform == "cpu" else 128
 

@@ -11,7 +11,17 @@ from jax import Array
 from tqdm import tqdm
 
 from lm.batches import Batches
-from lm.model import Linear, Model, Params, init_params, next_byte_loss, objective_and_loss
+from lm.model import (
+    Linear,
+    Model,
+    Params,
+    Prepare,
+    init_params,
+    map_linear_weights,
+    next_byte_loss,
+    objective_and_loss,
+    to_bf16,
+)
 from lm.sharding import place_batch, shard_weights
 
 _LEARNING_RATE = 5e-3
@@ -48,8 +58,35 @@ def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
     )
 
 
+def gradients_and_loss(
+    params: Params, batch: Array, model: Model, linear: Linear, prepare: Prepare, microbatches: int
+) -> tuple[Params, Array]:
+    """The mean over microbatches, summed in float32. Each weight is `prepare`d only once."""
+    differentiate = jax.grad(objective_and_loss, has_aux=True)
+    if microbatches == 1:
+        return differentiate(params, batch, model, linear)
+    prepared, to_params = jax.vjp(functools.partial(map_linear_weights, prepare), params)
+
+    def add(total: Params, microbatch: Array) -> tuple[Params, Array]:
+        gradients, loss = differentiate(prepared, microbatch, model, linear)
+        return shard_weights(optax.tree.add(total, *to_params(gradients))), loss
+
+    # Interleaved, so that each microbatch has sequences on every device.
+    pieces = batch.reshape(-1, microbatches, batch.shape[-1]).swapaxes(0, 1)
+    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), pieces)
+    return optax.tree.scale(1 / microbatches, total), losses.mean()
+
+
 def train(
-    name: str, linear: Linear, model: Model, batches: Batches, *, steps: int, seed: int
+    name: str,
+    linear: Linear,
+    model: Model,
+    batches: Batches,
+    *,
+    steps: int,
+    seed: int,
+    prepare: Prepare = to_bf16,
+    microbatches: int = 1,
 ) -> Run:
     """Trains from scratch on the current mesh. The result holds no arrays, so memory is freed."""
     loss_of = functools.partial(next_byte_loss, model=model, linear=linear)
@@ -59,7 +96,7 @@ def train(
     def update(
         params: Params, state: optax.OptState, batch: Array
     ) -> tuple[Params, optax.OptState, Array]:
-        gradients, loss = jax.grad(objective_and_loss, has_aux=True)(params, batch, model, linear)
+        gradients, loss = gradients_and_loss(params, batch, model, linear, prepare, microbatches)
         updates, state = optimizer.update(gradients, state, params)
         return shard_weights(optax.apply_updates(params, updates)), shard_weights(state), loss
 

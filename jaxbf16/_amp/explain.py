@@ -13,6 +13,7 @@ from tabulate import tabulate
 from jaxbf16._amp.autocast import is_array
 from jaxbf16._amp.notes import Note
 from jaxbf16._amp.products import PRODUCTS
+from jaxbf16._linear.gated import Gated
 from jaxbf16._linear.primitive import linear_p
 from jaxbf16._linear.ragged_products import RaggedBf16Product
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
@@ -62,6 +63,11 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
 def _rows(jaxpr: Any, outer: Note | None) -> Iterator[list[str]]:
     for eqn in jaxpr.eqns:
         note, op = Note.on(eqn) or outer, eqn.params.get("op")
+        if isinstance(layer := eqn.params.get("layer"), Gated):
+            x, *leaves = (v.aval for v in eqn.invars)
+            inner = jax.make_jaxpr(layer.forward)(x, eqn.params["form"].unflatten(leaves))
+            yield from _rows(inner.jaxpr, note)
+            continue
         if not (
             eqn.primitive.name in PRODUCTS or eqn.primitive is linear_p or isinstance(op, Product)
         ):

@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbf16._amp.values import Value
+from jaxbf16._amp.values import Value, as_declared
 from jaxbf16._linear import primitive
 from jaxbf16._linear.dot_general import contract
-from jaxbf16._linear.experts import Experts, Routed
 from jaxbf16._linear.ragged_dot import ragged_dot
 from jaxbf16._linear.recipe import Recipe
 from jaxbf16._ops.checks import DType
@@ -74,11 +73,9 @@ def product(
 
 def rebound(eqn: Any, values: Sequence[Value]) -> jax.Array:
     """One of our own layers, to which the model gave a `Quantized` parameter as an array."""
-    (x, w, *rest), layer = values, eqn.params["layer"]
-    weight: Any = (
-        Routed(w.stored, rest[0].array) if isinstance(layer, Experts) and w.stored else w.stored
-    )
-    return primitive.apply(layer, x.to(eqn.invars[0].aval.dtype), weight)
+    x, *leaves = as_declared(values, eqn.invars)
+    weights = (value.stored or leaf for value, leaf in zip(values[1:], leaves, strict=True))
+    return primitive.apply(eqn.params["layer"], x, eqn.params["form"].unflatten(weights))
 
 
 def _wanted(eqn: Any, spec: Any) -> Any:

@@ -55,7 +55,7 @@ def apply(eqn: JaxprEqn, values: Sequence[Value], precision: Precision) -> list[
     name = eqn.primitive.name
     if name in PRODUCTS:
         return [product(eqn, values, precision)]
-    if eqn.primitive is linear_p and values[1].stored:
+    if eqn.primitive is linear_p and any(value.stored for value in values[1:]):
         return [Value(fp8.rebound(eqn, values))]
     if name == "convert_element_type":
         return [_convert(eqn, values[0])]

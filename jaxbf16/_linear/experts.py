@@ -46,7 +46,7 @@ class Experts:
     output: Output
 
     def forward(
-        self, x: jax.Array, routed: Routed, *, for_dx: bool = False, for_dw: bool = False
+        self, x: jax.Array, routed: Routed, for_dx: bool = False, for_dw: bool = False
     ) -> tuple[jax.Array, Saved]:
         recipe, (w, sizes) = self.recipe, routed
         example_ndim = x.ndim - len(w.shape) + 1

@@ -5,6 +5,7 @@ A bare `custom_vjp` under `vmap` would build a dw for each example, and then add
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from jaxbf16._linear.experts import Experts, Routed
 from jaxbf16._linear.factors import Weight
+from jaxbf16._linear.gated import Gated, GatedWeights
 from jaxbf16._linear.products import Linear
 from jaxbf16._linear.ragged_products import RaggedProduct
 from jaxbf16._linear.weight_product import WeightProduct
@@ -25,17 +27,26 @@ from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.sharding.collective import vary_together
 from jaxbf16._ops.sharding.types import spec_of
 
-Layer = Linear | Experts
+Layer = Linear | Experts | Gated
 
-# Its operands are x and the leaves of the weight, the first of which receives dw.
+# Its operands are x and the leaves of the weights. The first leaf of each receives its dw.
 linear_p = Primitive("jaxbf16_matmul")
 
 
-def apply(layer: Layer, x: jax.Array, w: Weight | Routed) -> jax.Array:
-    (first, *rest), form = jax.tree.flatten(w)
-    first = lax.stop_gradient(first) if first.dtype in FP8S else first
-    operands = vary_together(x, first, *lax.stop_gradient(rest))
-    return linear_p.bind(*operands, layer=layer, form=form)
+def apply(layer: Layer, x: jax.Array, w: Weight | Routed | GatedWeights) -> jax.Array:
+    leaves, form = jax.tree.flatten(w)
+    differentiable = _differentiable(layer, form)
+    leaves = [
+        leaf if i in differentiable and leaf.dtype not in FP8S else lax.stop_gradient(leaf)
+        for i, leaf in enumerate(leaves, start=1)
+    ]
+    return linear_p.bind(*vary_together(x, *leaves), layer=layer, form=form)
+
+
+def _differentiable(layer: Layer, form: Any) -> list[int]:
+    """Where x and the first leaf of each weight stand among the operands."""
+    weights = form.children() if isinstance(layer, Gated) else [form]
+    return [0, *itertools.accumulate((w.num_leaves for w in weights[:-1]), initial=1)]
 
 
 def saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -93,14 +104,16 @@ def _batch(
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, layer: Layer, form: Any
 ) -> tuple[jax.Array, jax.Array]:
-    moving = [i for i in (0, 1) if not isinstance(tangents[i], ad.Zero)]
-    x_type, w_type = map(jax.typeof, primals[:2])
+    places = _differentiable(layer, form)
+    moving = [i for i in places if not isinstance(tangents[i], ad.Zero)]
+    types = [jax.typeof(primals[i]) for i in places]
 
     def forward(x: jax.Array, *w: jax.Array) -> tuple[jax.Array, Any]:
-        return layer.forward(x, form.unflatten(w), for_dx=0 in moving, for_dw=1 in moving)
+        return layer.forward(x, form.unflatten(w), *(i in moving for i in places))
 
     def backward(saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-        return *layer.backward(saved, dy, x_type, w_type), *[None] * (form.num_leaves - 1)
+        gradients = dict(zip(places, layer.backward(saved, dy, *types), strict=True))
+        return tuple(map(gradients.get, range(len(primals))))
 
     differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))
     differentiable.defvjp(forward, backward)

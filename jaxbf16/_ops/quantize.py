@@ -1,14 +1,15 @@
 """`quantize`: an array to blockwise FP8, in one or both of the layouts that a GEMM reads."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike, DTypeLike
@@ -100,16 +101,16 @@ class Quantize(Op):
     def blocks(self) -> list[Block]:
         return [block for block in (self.row_major, self.column_major) if block]
 
-    def apply(self, x: jax.Array) -> list[Quantized]:
-        results = iter(self(x))
-        return [Quantized(next(results), next(results), block) for block in self.blocks]
+    def apply(self, *operands: jax.Array) -> list[Quantized]:
+        results = self(*operands)
+        return list(map(Quantized, results[::2], results[1::2], itertools.cycle(self.blocks)))
 
     def signature(self) -> Signature:
         sides = zip("rc", zip(*self.blocks, strict=True), strict=True)
         blocked = [label for label, lengths in sides if BLOCK in lengths]
         return Signature(["rc"], ["rc", "rc"] * len(self.blocks), blocked)
 
-    def results(self, x: ShapedArray | jax.Array) -> list[Result]:
+    def results(self, x: Any) -> list[Result]:
         pairs = [
             (Result(x.shape, self.dtype), Result(scales_shape(x.shape, block), jnp.float32))
             for block in self.blocks
@@ -139,19 +140,27 @@ class Quantize(Op):
         return jnp.where(jnp.isfinite(amax), scales, jnp.nan)
 
     def native(self, x: jax.Array) -> list[jax.Array]:
+        return self.call("jaxbf16_quantize", x)
+
+    def call(self, target: str, *operands: jax.Array) -> list[jax.Array]:
         # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
-        matrices = 1 if self.blocks == [ROW] else math.prod(x.shape[: -1 - self.row_ndim])
-        stacked = x.reshape(matrices, -1, x.shape[-1])
+        shape = operands[0].shape
+        matrices = 1 if self.blocks == [ROW] else math.prod(shape[: -1 - self.row_ndim])
+        stacked = [x.reshape(matrices, -1, shape[-1]) for x in operands]
+        types = [jax.ShapeDtypeStruct(*result) for result in self.results(*stacked)]
         layouts = layouts_of(self.row_major, self.column_major)
-        types = [jax.ShapeDtypeStruct(*result) for result in self.results(stacked)]
-        outputs = jax.ffi.ffi_call("jaxbf16_quantize", types, output_layouts=layouts)(
-            stacked,
+        outputs = jax.ffi.ffi_call(
+            target, types, output_layouts=layouts * (len(types) // len(layouts))
+        )(
+            *stacked,
             row_major=blocking_code(self.row_major),
             column_major=blocking_code(self.column_major),
             e5m2=self.dtype == E5M2,
             power_of_two=self.power_of_two,
         )
-        return [y.reshape(like.shape) for y, like in zip(outputs, self.results(x), strict=True)]
+        return [
+            y.reshape(like.shape) for y, like in zip(outputs, self.results(*operands), strict=True)
+        ]
 
 
 def layouts_of(row_major: Block | None, column_major: Block | None) -> list[tuple[int, ...]]:

@@ -1,0 +1,69 @@
+"""The suites of a whole training step, on Llama-3-8B's blocks with float32 weights."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import llama
+import optax
+from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, normal, peak_memory
+from timer import Contender
+
+from jaxbf16 import Recipe
+
+BLOCKS = 4
+
+WAYS: dict[str, Callable[[llama.Params, jax.Array], jax.Array]] = {
+    "bf16": llama.by_hand_in_bf16,
+    "FP8": llama.in_fp8(Recipe()),
+    'wgrad="tile"': llama.in_fp8(Recipe(wgrad="tile")),
+}
+
+
+def inputs(sizes: Sizes, blocks: int) -> tuple[list[llama.Params], jax.Array, int]:
+    """Parameters, an activation, and the FLOPs of both passes. Attention is not counted."""
+    length, hidden, width = sizes(4096, 14336, 4096)
+    width = max(width, llama.HEAD_DIM)
+    params = [llama.random_params(width, hidden, seed) for seed in range(blocks)]
+    flops = 6 * 2 * length * sum(w.size for w in jax.tree.leaves(params))
+    return params, normal(100, (2, length, width)), flops
+
+
+def block(sizes: Sizes) -> Iterator[Case]:
+    [params], x, flops = inputs(sizes, 1)
+    sets = [(params, x, normal(101, x.shape))]
+    contenders = [
+        jitted(name, functools.partial(forward_and_backward, fn), sets, flops)
+        for name, fn in WAYS.items()
+    ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def step(sizes: Sizes) -> Iterator[Case]:
+    """Both passes and AdamW. The contenders take turns to train one model."""
+    params, x, flops = inputs(sizes, BLOCKS)
+    optimizer, target = optax.adamw(1e-6), normal(101, x.shape)
+    state = [params, optimizer.init(params)]
+
+    def contender(name: str, fn: Callable[..., jax.Array]) -> Contender:
+        def loss(params: Any, x: jax.Array, target: jax.Array) -> jax.Array:
+            y = functools.reduce(lambda x, own: fn(own, x), params, x)
+            return optax.squared_error(y.astype(jnp.float32), target.astype(jnp.float32)).mean()
+
+        def update(params: Any, moments: Any, x: jax.Array, target: jax.Array) -> Any:
+            value, gradients = jax.value_and_grad(loss)(params, x, target)
+            updates, moments = optimizer.update(gradients, moments, params)
+            return [optax.apply_updates(params, updates), moments], value
+
+        compiled = jax.jit(update, donate_argnums=(0, 1)).lower(*state, x, target).compile()
+
+        def launch() -> jax.Array:
+            state[:], value = compiled(*state, x, target)
+            return value
+
+        return Contender(name, launch, flops, memory=peak_memory(compiled))
+
+    contenders = [contender(name, fn) for name, fn in WAYS.items()]
+    yield Case(f"{BLOCKS} Llama blocks with AdamW", "TFLOP/s", contenders, LONG_TURN)

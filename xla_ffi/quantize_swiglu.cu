@@ -1,0 +1,116 @@
+// The handler that quantizes a SwiGLU's product, or its two gradients, and never stores them wide.
+//
+// It takes gate[G, R, C] and up in bf16, and for the gradients that of the product too. Each is
+// computed in float32 and rounded to bf16, as if it had been stored.
+#include "handlers.h"
+#include "quantize_kernel.cuh"
+
+namespace jaxbf16::quantize {
+namespace {
+
+using Pair = __nv_bfloat162;
+using Patch = Octet<Pair>[kPatch];
+
+__device__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+// Calls `visit` with each pair of a patch's elements, in each of `patches`.
+template <typename Visit, typename... Patches>
+__device__ void ForEachPair(Visit visit, Patches&... patches) {
+#pragma unroll
+  for (int i = 0; i < kPatch; ++i) {
+#pragma unroll
+    for (int j = 0; j < kOctet / 2; ++j) visit(patches[i].pairs[j]...);
+  }
+}
+
+// `p` has the gate, and the product's outputs.
+template <__nv_fp8_interpretation_t kFormat>
+__global__ void __launch_bounds__(kThreads, 3)
+    Product(const Problem p, const void* x_up, Grid grid) {
+  __shared__ Shared shared;
+  const Tile tile(p, grid);
+  Patch gate, up;
+  tile.Read(p, p.x, gate), tile.Read(p, x_up, up);
+  ForEachPair(
+      [](Pair& gate, const Pair& up) {
+        const float2 g = Widen(gate), u = Widen(up);
+        gate = __floats2bfloat162_rn(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
+      },
+      gate, up);
+  Write<kFormat>(p, tile, gate, shared);
+}
+
+// Each problem has one input, and the outputs of its gradient.
+template <__nv_fp8_interpretation_t kFormat>
+__global__ void __launch_bounds__(kThreads, 2)
+    Gradients(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
+  __shared__ Shared shared[2];
+  const Tile tile(of_gate, grid);
+  Patch gate, up, dh;
+  tile.Read(of_gate, of_gate.x, gate), tile.Read(of_gate, of_up.x, up),
+      tile.Read(of_gate, x_dh, dh);
+  ForEachPair(
+      [](Pair& gate, Pair& up, const Pair& dh) {
+        const float2 g = Widen(gate), u = Widen(up), d = Widen(dh),
+                     s = {Sigmoid(g.x), Sigmoid(g.y)};
+        gate = __floats2bfloat162_rn(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
+                                     d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
+        up = __floats2bfloat162_rn(d.x * (g.x * s.x), d.y * (g.y * s.y));
+      },
+      gate, up, dh);
+  Write<kFormat>(of_gate, tile, gate, shared[0]);
+  Write<kFormat>(of_up, tile, up, shared[1]);
+}
+
+ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer gate,
+                          ffi::AnyBuffer up, ffi::RemainingArgs gradient,
+                          ffi::RemainingRets results, Blocking row_major, Blocking column_major,
+                          bool e5m2, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("swiglu", device));
+  RETURN_IF_ERROR(CheckRank("swiglu: gate", gate, 3));
+  const Shape shape = ShapeOf(gate);
+  RETURN_IF_ERROR(CheckBuffer("swiglu: gate", gate, {ffi::BF16}, shape));
+  RETURN_IF_ERROR(CheckBuffer("swiglu: up", up, {ffi::BF16}, shape));
+  Problem first{.x = gate.untyped_data(),
+                .rows = shape[1],
+                .columns = shape[2],
+                .padded_rows = shape[1],
+                .power_of_two = power_of_two};
+  Problem second = first;
+  second.x = up.untyped_data();
+  Grid grid;
+  RETURN_IF_ERROR(GridFor(first, shape[0], grid));
+
+  if (gradient.empty()) {
+    RETURN_IF_ERROR(TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&first}));
+    const auto kernel = e5m2 ? Product<__NV_E5M2> : Product<__NV_E4M3>;
+    if (grid.tiles) kernel<<<grid.tiles, kThreads, 0, stream>>>(first, second.x, grid);
+  } else {
+    const auto dh = gradient.get<ffi::AnyBuffer>(0);
+    if (dh.has_error()) return dh.error();
+    RETURN_IF_ERROR(CheckBuffer("swiglu: the gradient", *dh, {ffi::BF16}, shape));
+    RETURN_IF_ERROR(
+        TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&first, &second}));
+    const auto kernel = e5m2 ? Gradients<__NV_E5M2> : Gradients<__NV_E4M3>;
+    if (grid.tiles)
+      kernel<<<grid.tiles, kThreads, 0, stream>>>(first, second, dh->untyped_data(), grid);
+  }
+  return CheckCuda("swiglu", cudaGetLastError());
+}
+
+}  // namespace
+}  // namespace jaxbf16::quantize
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16QuantizeSwiglu, jaxbf16::quantize::QuantizeSwiglu,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
+                                  .Ctx<xla::ffi::DeviceOrdinal>()
+                                  .Arg<xla::ffi::AnyBuffer>()  // gate
+                                  .Arg<xla::ffi::AnyBuffer>()  // up
+                                  .RemainingArgs()             // gradient
+                                  .RemainingRets()
+                                  .Attr<jaxbf16::Blocking>("row_major")
+                                  .Attr<jaxbf16::Blocking>("column_major")
+                                  .Attr<bool>("e5m2")
+                                  .Attr<bool>("power_of_two"),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
