@@ -56,6 +56,14 @@ LAYERS = {
         lambda w: w,
         lambda w, x: lax.cond(x[0, 0] < jnp.inf, jnp.dot, lambda x, w: 0 * x @ w, x, w),
     ),
+    "carried by scan": (
+        lambda w: w,
+        lambda w, x: lax.scan(jax.checkpoint(lambda w, _: (w, x @ w)), w, length=1)[1][0],
+    ),
+    "joined": (
+        lambda w: w,
+        lambda w, x: x @ jnp.hstack(jnp.split(lax.optimization_barrier(w), 2, 1)),
+    ),
     "in scan": (lambda w: w[None], lambda w, x: lax.scan(lambda c, w: (c, x @ w), 0, w)[1][0]),
 }
 
@@ -89,6 +97,11 @@ STORED = {
     "split": lambda w, x: jnp.hstack([x @ part.T for part in jnp.split(w[1], 2)]),
     "scan": lambda w, x: lax.scan(lambda c, w: (c, x @ w.T), 0, w)[1][1],
     "while": looped,
+    "carried by while": lambda w, x: lax.while_loop(
+        lambda c: c[0] < 2,
+        jax.jit(lambda c: (c[0] + 1, c[1], x @ c[1][c[0]].T)),
+        (0, w, x[:, :256]),
+    )[2],
     "cond": lambda w, x: lax.cond(x[0, 0] < jnp.inf, lambda: x @ w[1].T, lambda: x @ w[0].T),
     "checkpoint": jax.checkpoint(lambda w, x: x @ w[1].T),
     "batch": lambda w, x: jnp.einsum("etk,enk->etn", jnp.stack([x, x]), w)[1],
@@ -122,6 +135,70 @@ def test_a_quantized_leaf_that_is_cut_or_looked_up_is_decoded(rng):
     assert_close(y, x @ decode(w)[5:].T, 6e-2)
     assert_close(rows, decode(w)[[3, 1]], BOUND)
     assert "quantized again" in explain(fn, w, x)
+
+
+def test_a_quantized_leaf_follows_casts_that_change_it_and_scans_over_its_rows(rng):
+    x, w = narrow(rng, 9, 128), random_quantized(rng, (130, 128), TILE)
+    rounded = decode(w).astype(BF16)
+    y = in_fp8(lambda w, x: x @ w.astype(jnp.int8).astype(F32).T)(w, x)
+    assert_close(y, reference.linear(x, rounded.astype(np.int8).T, y, Recipe())[0], BOUND)
+    rows = in_fp8(lambda w: lax.scan(lambda c, row: (c, -row), 0, w)[1])(w)
+    assert_close(rows, -rounded)
+
+
+def test_a_quantized_leaf_is_the_weight_beside_another_parameter(rng):
+    params = {"w": random_quantized(rng, (8, 16), TILE), "latents": jnp.ones((4, 16))}
+    assert fp8_paths(in_fp8(lambda p: p["w"] @ p["latents"].T), params) == ["w"]
+
+
+def test_a_custom_jvp_that_multiplies_by_a_weight(rng):
+    layer = jax.custom_jvp(lambda w, x: x @ w)
+    layer.defjvp(lambda p, d: (layer(*p), d[1] @ p[0] + p[1] @ d[0]))
+    w, x = narrow(rng, 16, 8), narrow(rng, 4, 16)
+    assert_close(
+        jax.grad(in_fp8(lambda w, x: layer(w, x).sum()), 1)(w, x), np.ones((4, 8)) @ w.T, BOUND
+    )
+
+
+def test_nnx_layers_under_scan_and_remat_stay_weights():
+    def twice(layers, x):
+        stack = nnx.scan(
+            nnx.remat(lambda x, layer: layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry
+        )
+        return stack(stack(x, layers), layers)
+
+    assert len(fp8_paths(in_fp8(twice), NnxModel(nnx.Rngs(0)).layers, jnp.ones((2, 32)))) == 2
+
+
+def test_a_cache_is_no_weight_and_a_model_is_no_function():
+    variables = {"cache": {"keys": jnp.ones((4, 4))}}
+    assert not fp8_paths(in_fp8(lambda v, x: x @ v["cache"]["keys"]), variables, jnp.ones((2, 4)))
+    with pytest.raises(TypeError, match="this Linear holds them itself"):
+        in_fp8(eqx.nn.Linear(4, 4, key=jax.random.key(0)))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_weight_that_is_gathered_by_hand():
+    layer = jax.shard_map(
+        lambda p, x: x @ lax.all_gather(p["w"], "a", tiled=True),
+        mesh=make_mesh(),
+        in_specs=P("a"),
+        out_specs=P("a"),
+    )
+    assert fp8_paths(in_fp8(layer), {"w": jnp.ones((256, 8))}, jnp.ones((4, 256))) == ["w"]
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_quantized_leaf_is_resharded_and_sliced_on_explicit_axes(rng):
+    x, w = narrow(rng, 8, 256), random_quantized(rng, (768, 256), TILE)
+
+    def layer(w, x):
+        part = jax.reshard(w, P("a"))[:384]
+        return x @ part.T
+
+    with pytest.warns(UserWarning, match="shards of 192 cut"):
+        y, _ = run_sharded(in_fp8(layer), (w, x), (P(), P()), P(), EXPLICIT)
+    assert_close(y, decode(reference.quantize(x, ROW)) @ decode(w)[:384].T, BOUND)
 
 
 def test_ragged_dot(rng):

@@ -54,6 +54,11 @@ def autocast(
     narrow = check_dtype("autocast: dtype", dtype, NARROW)
     if fp8 is not None and not isinstance(fp8, Recipe):
         raise TypeError(f"autocast: fp8 must be a Recipe or None, got {fp8!r}")
+    if fp8 is not None and any(map(is_array, jax.tree.leaves(fn))):
+        raise TypeError(
+            f"autocast: with fp8, the weights must be fn's first argument, but this "
+            f"{type(fn).__name__} holds them itself. Pass lambda model, x: model(x)."
+        )
     skips = as_predicate("autocast: skip", skip)
 
     def mixed(*args: Any, **kwargs: Any) -> Any:
@@ -122,7 +127,7 @@ def _described(
         value = Value.given(
             dequantize(stored, precision.dtype) if stored else leaf, Origin.PARAMETER
         )
-        by_default = not quantized and is_skipped_by_default(path)
+        by_default = not quantized and (is_skipped_by_default(path) or _is_cache(path))
         skipped = precision.fp8 is not None and (skips(path, leaf) if skips else by_default)
         value.leaf = Leaf(path, bool(skipped), quantized)
         value.stored = stored if stored and stored.block == TILE else None
@@ -131,6 +136,11 @@ def _described(
     leaves, structure = jax.tree.flatten_with_path(params, is_leaf=is_decoded)
     values = [describe(*pair) for pair in leaves]
     return jax.tree.unflatten(structure, [value.array for value in values]), values
+
+
+def _is_cache(path: str) -> bool:
+    """Flax keeps attention's keys and values among a model's variables."""
+    return any(key in ("cache", "cached_key", "cached_value") for key in path.split("."))
 
 
 def is_array(leaf: Any) -> bool:

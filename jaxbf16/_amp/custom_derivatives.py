@@ -29,7 +29,9 @@ def in_custom_jvp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
                 of, at = _varying_only(eqn, primals, moving)
                 return jax.jvp(of, [at], [moving])[1]
 
-            inputs = [*map(Value.holding, values, primals), *map(Value, moving.values())]
+            # An FP8 product has no transpose, so a weight is an ordinary operand here.
+            plain = (dataclasses.replace(value, leaf=None) for value in values)
+            inputs = [*map(Value.holding, plain, primals), *map(Value, moving.values())]
             moved = _call(run, derivative, (types, {i: types[i] for i in moving}), inputs)
             results = custom(*primals)
             return results, list(map(_as_tangent_of, results, moved))

@@ -15,13 +15,14 @@ from jaxbf16._ops.checks import DType
 from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.sharding.types import as_partition_spec, is_reduced, spec_of
 
-REQUANTIZED = "its stored blocks were cut or reshaped, so it is quantized again"
+REQUANTIZED = "its stored blocks do not fit this use, so it is quantized again"
 
 
 def weight_side(eqn: Any, values: Sequence[Value]) -> int | None:
     """Which operand is the weight: a parameter that has an axis to contract and one to keep."""
     sides = (1, 0) if eqn.primitive.name == "dot_general" else (1,)
-    return next((i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1), None)
+    candidates = [i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1]
+    return max(candidates, key=lambda i: values[i].stored is not None, default=None)
 
 
 def obstacle(eqn: Any, weight: Value | None, recipe: Recipe | None) -> str:

@@ -12,8 +12,9 @@ from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import Literal, jaxprs_in_params
 
-from jaxbf16._amp import policy
+from jaxbf16._amp import policy, stored
 from jaxbf16._amp.custom_derivatives import in_custom_jvp, in_custom_vjp
+from jaxbf16._amp.forwarding import handed_on
 from jaxbf16._amp.values import (
     Origin,
     Precision,
@@ -82,6 +83,8 @@ class Interpreter:
             with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
                 if rule := getattr(self, f"_in_{eqn.primitive.name}", None):
                     results = rule(eqn, values)
+                    if eqn.primitive.name in ("scan", "while", "cond"):
+                        results = _replaced(results, _weights_handed_on(eqn, values, len(results)))
                 else:
                     results = policy.apply(eqn, values, self.precision)
             scope.update(zip(eqn.outvars, results, strict=True))
@@ -105,7 +108,8 @@ class Interpreter:
                 return value
             explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
             place = jax.reshard if explicit else lax.with_sharding_constraint
-            return value.recast(place(value.array, sharding))
+            array = place(value.array, sharding)
+            return value.holding(array, stored.placed_like(value.stored, array))
 
         values = list(map(constrained, values, eqn.params["in_shardings"]))
         results = self.run(eqn.params["jaxpr"], values)
@@ -163,17 +167,23 @@ class Interpreter:
 
     def _in_scan(self, eqn: Eqn, values: Values) -> Values:
         traced, (start, stop) = eqn.params["jaxpr"], compat.scan_carry_range(eqn)
-        fixed, xs = values[:start], values[stop:]
+        fixed, unchanged = values[:start], _weights_handed_on(eqn, values, stop - start)
+        xs = [
+            x.holding(x.array) if x.stored and len(x.stored.shape) == 2 else x
+            for x in values[stop:]
+        ]
         carried = eqn.invars[start:stop]
 
         def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            inputs = _narrowed_like(fixed, wide) + list(map(Value, carry))
+            narrow = _narrowed_like([*fixed, *unchanged.values()], wide)
+            weights = dict(zip(unchanged, narrow[start:], strict=True))
+            inputs = narrow[:start] + _replaced(list(map(Value, carry)), weights)
             results = self.run(traced, inputs + refilled(xs, slices))
             ys = [result.array for result in results[len(carry) :]]
             return as_declared(results[: len(carry)], carried), ys
 
         # The gradients of fixed operands are added up over the steps.
-        wide = _widened(fixed)
+        wide = _widened([*fixed, *unchanged.values()])
         options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         initial = as_declared(values[start:stop], carried)
         carry, ys = lax.scan(step, initial, arrays_of(xs), **options)
@@ -182,9 +192,10 @@ class Interpreter:
     def _in_while(self, eqn: Eqn, values: Values) -> Values:
         params = eqn.params
         middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        unchanged = _weights_handed_on(eqn, values, len(eqn.outvars))
 
         def run(traced: Jaxpr, fixed: Values, carry: list[Any]) -> list[Any]:
-            inputs = fixed + list(map(Value, carry))
+            inputs = fixed + _replaced(list(map(Value, carry)), unchanged)
             return run_as_declared(self.run, traced, inputs, *arrays_of(inputs))
 
         carry = lax.while_loop(
@@ -211,6 +222,18 @@ class Interpreter:
         return in_custom_vjp(self.run, eqn, decoded(values))
 
 
+def _weights_handed_on(eqn: Eqn, values: Values, count: int) -> dict[int, Value]:
+    """Those among the first `count` results. A loop that carries a weight has not changed it."""
+    if not any(value.leaf for value in values):
+        return {}
+    operands = {result: handed_on(eqn, result) for result in range(count)}
+    return {result: values[i] for result, i in operands.items() if i is not None and values[i].leaf}
+
+
+def _replaced(values: Values, changes: dict[int, Value]) -> Values:
+    return [changes.get(i, value) for i, value in enumerate(values)]
+
+
 def _numbers(w: Any) -> Any:
     """Policies read only the batch axes of a product."""
     batch = tuple(range(w.ndim - 2))
@@ -224,7 +247,9 @@ def _in_whole_blocks(value: Value, spec: Any, mesh: Any) -> Value:
     shape = value.stored.shape
     counts = [shard_count(mesh, axes) for axes in as_spec(spec, len(shape))[-2:]]
     whole = all(n in whole_block_counts(size) for n, size in zip(counts, shape[-2:], strict=True))
-    return value if whole else value.holding(value.array)
+    return value.holding(
+        value.array, stored.placed_like(value.stored, value.array) if whole else None
+    )
 
 
 def _widened(values: Sequence[Value]) -> Values:

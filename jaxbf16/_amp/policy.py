@@ -9,10 +9,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxbf16._amp import fp8, stored
 from jaxbf16._amp.products import PRODUCTS, product
-from jaxbf16._amp.values import NARROW, Origin, Precision, Value, as_declared
+from jaxbf16._amp.values import NARROW, Leaf, Origin, Precision, Value, as_declared
 from jaxbf16._distributed.collectives import all_gather, psum
 from jaxbf16._linear.primitive import linear_p
-from jaxbf16._ops.checks import BF16, F32, DType
+from jaxbf16._ops.checks import BF16, F32, FLOATS, DType
 from jaxbf16._ops.sharding.collective import vary
 
 # These run in float32, and their results stay so.
@@ -52,6 +52,18 @@ def bind(eqn: JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[Any]:
 
 
 def apply(eqn: JaxprEqn, values: Sequence[Value], precision: Precision) -> list[Value]:
+    name, results = eqn.primitive.name, _apply(eqn, values, precision)
+    # Weights that are gathered, placed or joined are still weights.
+    if name in ("all_gather", "device_put", "optimization_barrier"):
+        for result, value in zip(results, values, strict=True):
+            result.leaf, result.stored = value.leaf, None if name == "all_gather" else value.stored
+    elif name in ("stack", "concatenate"):
+        leaves = [value.leaf for value in values if value.leaf]
+        results[0].leaf = Leaf.joined(leaves) if len(leaves) == len(values) else None
+    return results
+
+
+def _apply(eqn: JaxprEqn, values: Sequence[Value], precision: Precision) -> list[Value]:
     name = eqn.primitive.name
     if name in PRODUCTS:
         return [product(eqn, values, precision)]
@@ -97,7 +109,8 @@ def _convert(eqn: JaxprEqn, value: Value) -> Value:
     """The program's own casts hold, but for one that changes only a weak type."""
     declared: Any = eqn.invars[0].aval
     dtype = value.dtype if eqn.params["new_dtype"] == declared.dtype else eqn.params["new_dtype"]
-    return value.recast(bind(eqn, [value.array], new_dtype=dtype)[0])
+    [array] = bind(eqn, [value.array], new_dtype=dtype)
+    return value.holding(array, value.stored if dtype in FLOATS else None)
 
 
 def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:

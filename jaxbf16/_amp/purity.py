@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax
-from jax.extend.core import Var
+
+from jaxbf16._amp.forwarding import origin_of
 
 
 def by_path(tree: Any) -> dict[str, Any]:
@@ -28,21 +29,6 @@ def unreturned_changes(before: dict[str, Any], arguments: Any, result: Any) -> d
         and leaf is not before.get(path)
         and not is_returned(path, leaf)
     }
-
-
-def origin_of(jaxpr: Any, atom: Any) -> Any:
-    """Follows a value back through calls that only hand it on, as Flax's wrappers do."""
-    for eqn in reversed(jaxpr.eqns):
-        if (
-            eqn.primitive.name in ("jit", "remat2")
-            and isinstance(atom, Var)
-            and atom in eqn.outvars
-        ):
-            inner: Any = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
-            source = origin_of(inner, inner.outvars[eqn.outvars.index(atom)])
-            if isinstance(source, Var) and source in inner.invars:
-                atom = eqn.invars[inner.invars.index(source)]
-    return atom
 
 
 def check_nothing_is_lost(jaxpr: Any, inputs: list[str], changed: list[str]) -> None:

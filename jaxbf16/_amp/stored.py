@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbf16._ops.quantized import BLOCK, Quantized, scales_shape
+from jaxbf16._ops.sharding.types import Spec, mesh_of, shard_count, spec_of, with_spec
 
-UNCHANGED = {"copy", "stop_gradient", "name", "sharding_constraint", "reshard"}
+UNCHANGED = {"copy", "stop_gradient", "name", "sharding_constraint"}
 
 
 def moved(eqn: Any, q: Quantized, indices: Sequence[Any]) -> list[Quantized] | None:
@@ -27,6 +28,8 @@ def moved(eqn: Any, q: Quantized, indices: Sequence[Any]) -> list[Quantized] | N
 
     if name in UNCHANGED:
         return [q]
+    if name == "reshard":
+        return [_placed(q, spec_of(eqn.outvars[0].aval))]
     if name == "transpose" and set(params["permutation"][-2:]) == {ndim - 2, ndim - 1}:
         return each(lambda x: x.transpose(params["permutation"]))
     if name in ("squeeze", "broadcast_in_dim") or (name == "reshape" and not params["dimensions"]):
@@ -59,6 +62,18 @@ def moved(eqn: Any, q: Quantized, indices: Sequence[Any]) -> list[Quantized] | N
     return None
 
 
+def placed_like(q: Quantized | None, array: jax.Array) -> Quantized | None:
+    """On the explicit mesh axes of the array that stands for it."""
+    return q and _placed(q, spec_of(jax.typeof(array)))
+
+
+def _placed(q: Quantized, spec: Spec) -> Quantized:
+    mesh = mesh_of(jax.typeof(q.values))
+    sizes = zip(q.scales.shape, spec, strict=True)
+    of_scales = tuple(() if size % shard_count(mesh, axes) else axes for size, axes in sizes)
+    return Quantized(with_spec(q.values, spec), with_spec(q.scales, of_scales), q.block)
+
+
 def takes_whole_matrices(gather: Any) -> bool:
     """As a choice of experts or of a layer does, and an embedding's lookup does not."""
     shape, ndim = gather.invars[0].aval.shape, gather.outvars[0].aval.ndim
@@ -72,13 +87,15 @@ def _slices(
     if any(at % BLOCK for start in starts for at in start[-2:]):
         return None
 
+    scales = with_spec(q.scales, (*spec_of(jax.typeof(q.scales))[:-2], (), ()))
+
     def cut(x: jax.Array, start: Sequence[int], shape: Sequence[int]) -> jax.Array:
         return lax.slice(x, start, [at + size for at, size in zip(start, shape, strict=True)])
 
     return [
         Quantized(
             cut(q.values, start, shape),
-            cut(q.scales, scales_shape(start, q.block), scales_shape(shape, q.block)),
+            cut(scales, scales_shape(start, q.block), scales_shape(shape, q.block)),
             q.block,
         )
         for start, shape in zip(starts, shapes, strict=True)

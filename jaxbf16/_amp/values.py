@@ -39,6 +39,11 @@ class Leaf(NamedTuple):
     skipped: bool
     quantized: bool
 
+    @classmethod
+    def joined(cls, leaves: Sequence["Leaf"]) -> "Leaf":
+        paths, skipped, quantized = zip(*leaves, strict=True)
+        return cls(paths[0] + " and others" * (len(set(paths)) > 1), any(skipped), any(quantized))
+
 
 @dataclasses.dataclass(eq=False)
 class Value:
