@@ -5,6 +5,8 @@ import pkgutil as _pkgutil
 from jaxbf16._amp.autocast import autocast
 from jaxbf16._amp.cast_params import cast_params
 from jaxbf16._amp.master_weights import with_master_weights
+from jaxbf16._checkpoint.load import load_checkpoint
+from jaxbf16._checkpoint.save import save_checkpoint
 from jaxbf16._distributed.clipping import clip_by_global_norm, global_norm
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
 from jaxbf16._distributed.split_across import split_across
@@ -43,12 +45,14 @@ __all__ = [
     "einsum",
     "fp8_gemm",
     "global_norm",
+    "load_checkpoint",
     "matmul",
     "pmean",
     "prequantize",
     "psum",
     "psum_scatter",
     "quantize",
+    "save_checkpoint",
     "saveable",
     "split",
     "split_across",

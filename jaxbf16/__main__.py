@@ -1,5 +1,9 @@
-"""`python -m jaxbf16`: versions, the back end of each op on each device, and a check of results."""
+"""`python -m jaxbf16`: versions, the back end of each op on each device, and a check of results.
 
+`python -m jaxbf16 convert SOURCE DESTINATION` quantizes a model's checkpoint.
+"""
+
+import argparse
 import importlib.metadata
 import platform
 import sys
@@ -11,6 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jaxbf16
+from jaxbf16._checkpoint import convert
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.quantize import Quantize
@@ -72,12 +77,31 @@ def report(device: Device) -> bool:
     return all(error <= bound for _, error, bound in checks)
 
 
-def main() -> int:
+def check_installation() -> int:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib"))
     print(f"jaxbf16 {jaxbf16.__version__}, {versions}, Python {platform.python_version()}")
     print(f"extension: {describe_extension()}")
     verdicts = [report(device) for device in jax.local_devices()]
     return 0 if all(verdicts) else 1
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m jaxbf16",
+        description="Without a command, shows each op's back end and checks its results.",
+    )
+    summary = "Quantizes a model's safetensors checkpoint to FP8 in 128x128 blocks."
+    commands = parser.add_subparsers(dest="command")
+    convert.add_arguments(commands.add_parser("convert", help=summary, description=summary))
+    arguments = vars(parser.parse_args(argv))
+    if arguments.pop("command") is None:
+        return check_installation()
+    try:
+        convert.convert(**arguments)
+    except (ValueError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Checkpoints in the public blockwise FP8 format: safetensors, with a scale beside each weight."""

@@ -1,0 +1,87 @@
+"""How the format ties an FP8 weight to its scale."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbf16._checkpoint.tensor_file import Stored
+from jaxbf16._ops.checks import FP8S
+from jaxbf16._ops.quantized import TILE, scales_shape
+
+# DeepSeek's, which we write, and that of compressed-tensors. Both multiply, despite the name.
+SCALE_SUFFIXES = ("_scale_inv", "_scale")
+
+
+class Pair(NamedTuple):
+    values: Stored
+    scales: Stored | None
+
+
+def scale_names(weight: str) -> list[str]:
+    return [weight + suffix for suffix in SCALE_SUFFIXES]
+
+
+def weight_of_scale(name: str) -> str | None:
+    """The weight whose scale `name` must be. Names such as `logit_scale` are ordinary tensors."""
+    weight, _, _ = name.rpartition("_scale")
+    is_scale = weight.rpartition(".")[2] == "weight" and name in scale_names(weight)
+    return weight if is_scale else None
+
+
+def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, Pair]:
+    scales = {name: _find_scale(x, tensors) for name, x in tensors.items() if x.dtype in FP8S}
+    taken = {scale.name for scale in scales.values()}
+    pairs = {name: Pair(x, scales.get(name)) for name, x in tensors.items() if name not in taken}
+    for name, (stored, _) in pairs.items():
+        if (weight := weight_of_scale(name)) is not None:
+            problem = f"is {tensors[weight].dtype}, not FP8" if weight in tensors else "is missing"
+            raise ValueError(f"{stored} is a scale, but its weight {weight!r} {problem}")
+    return pairs
+
+
+def read_scales(scales: Stored) -> np.ndarray:
+    raw = scales.read()
+    # Some writers store E8M0 exponents as plain bytes.
+    return (raw.view(jnp.float8_e8m0fnu) if raw.dtype == np.uint8 else raw).astype(np.float32)
+
+
+def _find_scale(weight: Stored, tensors: Mapping[str, Stored]) -> Stored:
+    names = scale_names(weight.name)
+    found = [tensors[name] for name in names if name in tensors]
+    if not found:
+        raise ValueError(
+            f"{weight} is FP8, but the checkpoint has neither {names[0]!r} nor {names[1]!r}. "
+            "If this file is one of several, load their folder."
+        )
+    if len(found) > 1:
+        raise ValueError(f"{weight} has two scales: {found[0]} and {found[1]}")
+    _check_scale(weight, found[0])
+    return found[0]
+
+
+def _check_scale(weight: Stored, scale: Stored) -> None:
+    if len(weight.shape) < 2:
+        raise ValueError(f"{weight} is FP8 of shape {weight.shape}, and blocks need two axes")
+    if not jnp.issubdtype(scale.dtype, jnp.floating) and scale.dtype != np.uint8:
+        raise ValueError(f"{scale} must be a float or an E8M0 exponent, got {scale.dtype}")
+    if scale.shape != (expected := scales_shape(weight.shape, TILE)):
+        raise ValueError(
+            f"{scale} must have shape {expected} for a weight of shape {weight.shape} in 128x128 "
+            f"blocks, got {scale.shape}{_guess_scheme(weight.shape, scale.shape)}"
+        )
+
+
+def _guess_scheme(weight: tuple[int, ...], scale: tuple[int, ...]) -> str:
+    sides = [1, 16, 32, 64, 128, 256, 512]
+    blocks = [(r, c) for r in sides for c in sides if scales_shape(weight, (r, c)) == scale]
+    if np.prod(scale) == 1:
+        scheme = "per-tensor FP8"
+    elif scale in (weight[:-1], (*weight[:-1], 1)):
+        scheme = "per-channel FP8"
+    elif blocks:
+        scheme = "a block size of {}x{}".format(*blocks[0])
+    else:
+        return ""
+    return f". That looks like {scheme}, which is not supported."
