@@ -1,0 +1,87 @@
+"""Reads a Llama-family config.json, and refuses by name what the model here does not compute."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    epsilon: float
+    tied: bool
+    head_norms: bool
+    frequencies: tuple[float, ...]
+    max_length: int
+    length_setting: str
+
+    def check_length(self, length: int) -> None:
+        if length > self.max_length:
+            raise ValueError(
+                f"{length} tokens are more than the model's {self.length_setting} of "
+                f"{self.max_length}, which is not supported"
+            )
+
+
+def read_architecture(config: Mapping[str, Any]) -> Architecture:
+    _require("model_type", config.get("model_type"), MODEL_TYPES)
+    _require("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
+    _require("rope_interleaved", config.get("rope_interleaved", False), (False,))
+    limits = {"max_position_embeddings": config.get("max_position_embeddings", 2048)}
+    # Within its window, sliding attention is ordinary attention.
+    if config.get("sliding_window") and config.get("use_sliding_window", True):
+        limits["sliding_window"] = config["sliding_window"]
+    try:
+        width, heads = config["hidden_size"], config["num_attention_heads"]
+        head_dim = config.get("head_dim") or width // heads
+        return Architecture(
+            vocabulary=config["vocab_size"],
+            width=width,
+            hidden=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=head_dim,
+            epsilon=config.get("rms_norm_eps", 1e-6),
+            tied=config.get("tie_word_embeddings", False),
+            head_norms=config["model_type"] == "qwen3",
+            frequencies=tuple(_rotary_frequencies(config, head_dim).tolist()),
+            max_length=min(limits.values()),
+            length_setting=min(limits, key=limits.__getitem__),
+        )
+    except KeyError as error:
+        raise ValueError(f"config.json lacks {error}") from None
+
+
+def _require(setting: str, value: Any, supported: tuple[Any, ...]) -> None:
+    if value not in supported:
+        choices = ", ".join(map(repr, supported))
+        raise ValueError(f"config.json: {setting} {value!r} is not supported, only {choices}")
+
+
+def _rotary_frequencies(config: Mapping[str, Any], head_dim: int) -> np.ndarray:
+    # Transformers 5 gathers in rope_parameters what was at the top level and in rope_scaling.
+    rope = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    _require("rope_type", kind, ("default", "linear", "llama3"))
+    _require("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,))
+    frequencies = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, head_dim, 2) / head_dim)
+    if kind == "default":
+        return frequencies
+    slowed = frequencies / rope["factor"]
+    if kind == "linear":
+        return slowed
+    # A pair that turned often in the original context keeps its speed; one that did not is slowed.
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
+    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return kept * frequencies + (1 - kept) * slowed

@@ -1,0 +1,108 @@
+"""A model's folder: fetching it, and its settings, tokenizer and chat template."""
+
+import datetime
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import huggingface_hub
+import jinja2
+import jinja2.sandbox
+import tokenizers
+
+# The class that encodes and decodes differs between tokenizers 0.x and 1.x, and both are in use.
+Tokenizer = Any
+
+
+def find_folder(name: str) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        files = ["*.json", "*.jinja", "model*.safetensors"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except (ValueError, OSError) as error:
+        raise ValueError(f"{name!r} is not a folder, and the hub did not give it: {error}") from None
+
+
+def read_settings(file: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not file.exists():
+        return {}
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    file = folder / "tokenizer.json"
+    try:
+        tokenizer: Tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise ValueError(f"cannot read {file}, the only supported tokenizer: {error}") from None
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def stream_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
+    """The text of `tokens` as they come. A character may span several of them."""
+    seen, shown = [], 0
+    for token in tokens:
+        seen.append(token)
+        text = tokenizer.decode(seen, skip_special_tokens=True).rstrip("\N{REPLACEMENT CHARACTER}")
+        yield text[shown:]
+        shown = max(shown, len(text))
+
+
+def read_stop_tokens(folder: Path) -> set[int]:
+    stop = set()
+    for name in ("config.json", "generation_config.json"):
+        tokens = read_settings(folder / name, optional=True).get("eos_token_id")
+        stop |= set(tokens if isinstance(tokens, list) else [tokens]) - {None}
+    return stop
+
+
+def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str, *, chat: bool) -> list[int]:
+    """With `chat`, the prompt is a user's turn in the model's template, if it has one."""
+    settings = read_settings(folder / "tokenizer_config.json", optional=True)
+    template = _find_template(folder, settings) if chat else None
+    if template is None:
+        return tokenizer.encode(prompt).ids
+    special_tokens = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token") and token is not None
+    }
+    # The template is a stranger's program.
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    try:
+        text = environment.from_string(template).render(
+            messages=[{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            tools=None,
+            raise_exception=_raise_from_template,
+            strftime_now=datetime.datetime.now().strftime,
+            **special_tokens,
+        )
+    except jinja2.TemplateError as error:
+        raise ValueError(f"the chat template failed ({error}); --no-chat leaves it out") from None
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def _find_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template
+
+
+def _raise_from_template(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

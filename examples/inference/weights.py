@@ -1,0 +1,92 @@
+"""Turns a checkpoint's tensors into the model's parameters, wide or in FP8."""
+
+import itertools
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+import jaxbf16
+from inference.architecture import Architecture
+from jaxbf16 import Quantized
+
+Tensor = jax.Array | Quantized
+Layer = dict[str, Any]
+
+
+class Params(NamedTuple):
+    embedding: jax.Array
+    # Runs of like layers, each stacked for a scan. A checkpoint may leave some layers wide.
+    stacks: list[Layer]
+    norm: jax.Array
+    head: Tensor | None
+
+
+def load_params(
+    folder: Path, model: Architecture, *, fp8: bool, dtype: DTypeLike = jnp.bfloat16
+) -> Params:
+    """With `fp8`, an FP8 checkpoint is used as it is, and a wide one's projections are quantized."""
+    tensors = jaxbf16.load_checkpoint(folder)
+    quantize = fp8 and not any(isinstance(x, Quantized) for x in tensors.values())
+
+    def take(name: str, shape: tuple[int, ...], may_be_fp8: bool = False) -> Any:
+        if name not in tensors:
+            raise ValueError(f"{folder} lacks the tensor {name!r}")
+        x = tensors.pop(name)
+        if x.shape != shape:
+            raise ValueError(f"{name!r} has shape {x.shape}, but config.json implies {shape}")
+        if isinstance(x, Quantized):
+            return x if fp8 and may_be_fp8 else jaxbf16.dequantize(x, dtype)
+        if quantize and name.endswith("_proj.weight"):
+            return jaxbf16.quantize(x, (128, 128))
+        return x.astype(dtype)
+
+    def take_layer(prefix: str) -> Layer:
+        shapes = _layer_shapes(model)
+        layer = {f"{m}.weight": take(f"{prefix}{m}.weight", s, True) for m, s in shapes.items()}
+        biased = [m for m in shapes if m.endswith("_proj") and f"{prefix}{m}.bias" in tensors]
+        return layer | {f"{m}.bias": take(f"{prefix}{m}.bias", shapes[m][:1]) for m in biased}
+
+    table = (model.vocabulary, model.width)
+    has_head = not model.tied or "lm_head.weight" in tensors
+    params = Params(
+        embedding=take("model.embed_tokens.weight", table),
+        stacks=_stack([take_layer(f"model.layers.{i}.") for i in range(model.layers)]),
+        norm=take("model.norm.weight", (model.width,)),
+        head=take("lm_head.weight", table, True) if has_head else None,
+    )
+    # Rotary tables follow from the config, and activations are scaled afresh at each call.
+    if unused := [n for n in tensors if not n.endswith((".inv_freq", ".input_scale"))]:
+        raise ValueError(f"{folder} has tensors that are not supported, such as {unused[0]!r}")
+    return params
+
+
+def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    head_norms = ["self_attn.q_norm", "self_attn.k_norm"] if model.head_norms else []
+    return {
+        "input_layernorm": (model.width,),
+        "self_attn.q_proj": (queries, model.width),
+        "self_attn.k_proj": (keys, model.width),
+        "self_attn.v_proj": (keys, model.width),
+        "self_attn.o_proj": (model.width, queries),
+        **dict.fromkeys(head_norms, (model.head_dim,)),
+        "post_attention_layernorm": (model.width,),
+        "mlp.gate_proj": (model.hidden, model.width),
+        "mlp.up_proj": (model.hidden, model.width),
+        "mlp.down_proj": (model.width, model.hidden),
+    }
+
+
+def _stack(layers: list[Layer]) -> list[Layer]:
+    def stack(*parts: jax.Array) -> jax.Array:
+        return jnp.stack(parts)
+
+    runs = [list(run) for _, run in itertools.groupby(layers, jax.tree.structure)]
+    # Popping frees each part once it is stacked, so the device never holds the model twice.
+    return [
+        {name: jax.tree.map(stack, *(layer.pop(name) for layer in run)) for name in list(run[0])}
+        for run in runs
+    ]
