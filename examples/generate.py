@@ -27,6 +27,8 @@ from inference.source import (
 from inference.tasks import generate, perplexity
 from inference.weights import load_params
 
+import jaxbf16
+
 PROSE_TOPICS = ("objects", "execmodel", "exceptions", "types")
 
 
@@ -35,11 +37,13 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder")
+    add(
+        "model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub name or folder"
+    )
     add("--precision", choices=["bf16", "fp8", "both"], default="both")
     add("--prompt", default="Why is the sky blue?")
     add("--no-chat", action="store_true", help="continue the prompt, without the chat template")
-    add("--new-tokens", type=int, default=40, help="the most to generate; 0 for none")
+    add("--new-tokens", type=int, default=32, help="the most to generate; 0 for none")
     add("--temperature", type=float, default=0.0, help="0 takes the likeliest token")
     add("--seed", type=int, default=0)
     add("--text", type=Path, help="a file to score; by default, Python's language reference")
@@ -77,6 +81,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"the tokenizer gave {largest}, but vocab_size is {model.vocabulary}")
     model.check_length(len(prompt) + arguments.new_tokens)
     context = min(arguments.context, model.max_length)
+
+    if arguments.precision != "bf16" and not (found := jaxbf16.capabilities()).fp8_gemm:
+        print(f"FP8 is emulated here, and is much slower than bf16: {found.why}", file=sys.stderr)
 
     perplexities = {}
     for precision in ["bf16", "fp8"] if arguments.precision == "both" else [arguments.precision]:

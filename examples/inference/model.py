@@ -42,7 +42,11 @@ def decode(
         x += attended
         normed = _norm(model, x, layer["post_attention_layernorm.weight"])
         gate, up = (_project(layer, f"mlp.{name}_proj", normed) for name in ("gate", "up"))
-        return (x + _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up), cache, depth + 1), None
+        return (
+            x + _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up),
+            cache,
+            depth + 1,
+        ), None
 
     carry = params.embedding[tokens], cache, 0
     for stack in params.stacks:
@@ -91,7 +95,8 @@ def _attend(
     corner = (depth, cache.length, 0, 0)
     keys = lax.dynamic_update_slice(cache.keys, k[None], corner)
     values = lax.dynamic_update_slice(cache.values, v[None], corner)
-    visible = jnp.arange(keys.shape[1])[None] <= positions[:, None]
-    mixed = jax.nn.dot_product_attention(q, keys[depth], values[depth], mask=visible[None, None])
+    mask = jnp.arange(keys.shape[1])[None] <= positions[:, None]
+    with jax.numpy_dtype_promotion("standard"):  # JAX's attention fails under "strict"
+        mixed = jax.nn.dot_product_attention(q, keys[depth], values[depth], mask=mask[None, None])
     output = _project(layer, "self_attn.o_proj", mixed.reshape(len(x), -1))
     return output, Cache(keys, values, cache.length)

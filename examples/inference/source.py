@@ -22,7 +22,9 @@ def find_folder(name: str) -> Path:
         files = ["*.json", "*.jinja", "model*.safetensors"]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
     except (ValueError, OSError) as error:
-        raise ValueError(f"{name!r} is not a folder, and the hub did not give it: {error}") from None
+        raise ValueError(
+            f"{name!r} is not a folder, and the hub did not give it: {error}"
+        ) from None
 
 
 def read_settings(file: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -83,7 +83,11 @@ def _wide_tensors(source: Path) -> dict[str, Stored]:
     for values, scales in pairs.values():
         if scales is not None:
             raise ValueError(f"{source} is quantized already: {values} is FP8")
-    return {name: pair.values for name, pair in pairs.items()}
+    return {name: pairs[name].values for name in sorted(pairs, key=_in_order_of_layers)}
+
+
+def _in_order_of_layers(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), name)
 
 
 def _check_destination(source: Path, destination: Path, overwrite: bool) -> None:

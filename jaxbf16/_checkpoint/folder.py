@@ -27,7 +27,7 @@ def read_json(file: Path) -> dict[str, Any]:
 def read_index(index: Path) -> dict[str, str]:
     """The file of each tensor."""
     weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict):
+    if not weight_map or not isinstance(weight_map, dict):
         raise ValueError(f"{index} has no 'weight_map' from tensors to files")
     for name, file in weight_map.items():
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:

@@ -1,0 +1,102 @@
+import json
+import re
+
+import generate as example
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from foreign_files import write_folder, write_llama
+from inference.architecture import read_architecture
+from inference.model import decode, empty_cache, to_logits
+from inference.source import encode_prompt, read_settings, read_tokenizer
+from inference.tasks import generate, perplexity
+from inference.weights import load_params
+from reference import assert_same_bits, f64
+
+from jaxbf16 import Quantized
+from jaxbf16.__main__ import main as command_line
+
+
+@pytest.fixture
+def folder(tmp_path, rng):
+    write_llama(tmp_path / "wide", rng)
+    return tmp_path / "wide"
+
+
+def architecture(folder):
+    return read_architecture(read_settings(folder / "config.json"))
+
+
+def test_generating_and_scoring_agree_with_one_pass_over_the_text(folder):
+    model, prompt = architecture(folder), [5, 9, 2]
+    params = load_params(folder, model, fp8=False, dtype=jnp.float32)
+    params = params._replace(head=params.embedding[::-1])  # a tied head would repeat its input
+    with jax.default_matmul_precision("highest"):
+        new = list(generate(model, params, prompt, 8))
+        assert list(generate(model, params, prompt, 8, stop={new[3]})) == new[: new.index(new[3])]
+        hidden, _ = decode(model, params, jnp.array(prompt + new), empty_cache(model, params, 11))
+        logits = f64(to_logits(params, hidden))[:-1]
+        scored = perplexity(model, params, prompt + new, context=16)
+    assert new == logits[2:].argmax(axis=-1).tolist()
+    assert len(set(new)) > 2
+    surprise = np.log(np.exp(logits).sum(axis=-1)) - logits[range(10), (prompt + new)[1:]]
+    assert scored == pytest.approx(np.exp(surprise.mean()), rel=1e-4)
+
+
+def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, folder):
+    command_line(["convert", str(folder), str(tmp_path / "fp8")])
+    ours, stored = (load_params(f, architecture(f), fp8=True) for f in (folder, tmp_path / "fp8"))
+    assert sum(isinstance(x, Quantized) for x in stored.stacks[0].values()) == 7
+    jax.tree.map(assert_same_bits, ours, stored)
+
+
+def test_the_program_on_a_checkpoint_with_one_wide_layer(tmp_path, folder, rng, capsys):
+    command_line(["convert", str(folder), str(tmp_path / "fp8"), "--skip=layers.0"])
+    (tmp_path / "text").write_text(" ".join(f"w{i}" for i in rng.integers(64, size=65)))
+    capsys.readouterr()
+    options = ["--prompt=w1", "--new-tokens=4", "--temperature=1", "--context=32"]
+    example.main([str(tmp_path / "fp8"), f"--text={tmp_path / 'text'}", *options])
+    out = capsys.readouterr().out
+    assert len(re.findall(r"w\d+", out)) == 8
+    wide, narrow = map(float, re.findall(r"perplexity (\S+) on 64 tokens", out))
+    assert 0 < abs(narrow / wide - 1) < 0.03
+
+
+def test_chat_templates(folder):
+    def encode(chat=True):
+        return encode_prompt(folder, read_tokenizer(folder), "w7 w8", chat=chat)
+
+    assert encode() == [7, 8]
+    template = "{{ bos_token }} {{ messages[0].content }}{{ ' w3' if add_generation_prompt }}"
+    settings = {"chat_template": template, "bos_token": {"content": "w1"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    assert (encode(), encode(chat=False)) == ([1, 7, 8, 3], [7, 8])
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('no system turn') }}")
+    with pytest.raises(ValueError, match="no system turn"):
+        encode()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type 'gemma' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope_type 'yarn' is not supported"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor 0.5"),
+        ({"rope_parameters": {"rope_type": "llama3"}}, "lacks 'factor'"),
+        ({"sliding_window": 16}, "sliding_window of 16"),
+        ({"tie_word_embeddings": False}, "lacks the tensor 'lm_head.weight'"),
+        ({"intermediate_size": 128}, r"gate_proj.weight' has shape \(256, 192\)"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, rng, settings, message):
+    write_llama(tmp_path, rng, **settings)
+    with pytest.raises(SystemExit, match=message):
+        example.main([str(tmp_path)])
+
+
+def test_no_tensor_is_ignored(tmp_path, rng):
+    write_folder(tmp_path, write_llama(tmp_path, rng) | {"model.norm.bias": np.ones(192)})
+    with pytest.raises(SystemExit, match=r"not supported, such as 'model\.norm\.bias'"):
+        example.main([str(tmp_path)])
