@@ -24,7 +24,7 @@ def main():
     assert_same_bits(
         loaded["up.weight"].values.addressable_data(0), np.split(q.values, count)[rank]
     )
-    with pytest.raises(OSError, match="config.json"):  # in every process, and without a hang
+    with pytest.raises(OSError, match=r"config\.json"):  # in every process, and without a hang
         save_checkpoint(folder / "config.json", shared)
     print("checked")
 

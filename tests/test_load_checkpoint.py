@@ -139,7 +139,8 @@ def test_bad_shardings(tmp_path, q):
 def test_the_host_holds_one_tensor_at_a_time(tmp_path, monkeypatch):
     write_folder(tmp_path, {str(i): np.zeros(2**18, F32) for i in range(16)})
     # A CPU device may adopt the host's buffer, so this stands in for a device with its own memory.
-    monkeypatch.setattr(jax, "device_put", lambda x, done=jax.numpy.zeros(1): done)
+    placed = jax.numpy.zeros(1)
+    monkeypatch.setattr(jax, "device_put", lambda x: placed)
     tracemalloc.start()
     load_checkpoint(tmp_path)
     _, peak = tracemalloc.get_traced_memory()

@@ -61,10 +61,10 @@ def stream_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
 
 
 def read_stop_tokens(folder: Path) -> set[int]:
-    stop = set()
+    stop: set[int] = set()
     for name in ("config.json", "generation_config.json"):
         tokens = read_settings(folder / name, optional=True).get("eos_token_id")
-        stop |= set(tokens if isinstance(tokens, list) else [tokens]) - {None}
+        stop.update([tokens] if isinstance(tokens, int) else tokens or [])
     return stop
 
 

@@ -27,7 +27,7 @@ class Params(NamedTuple):
 def load_params(
     folder: Path, model: Architecture, *, fp8: bool, dtype: DTypeLike = jnp.bfloat16
 ) -> Params:
-    """With `fp8`, an FP8 checkpoint is used as it is, and a wide one's projections are quantized."""
+    """With `fp8`, a wide checkpoint's projections are quantized, and an FP8 one is kept."""
     tensors = jaxbf16.load_checkpoint(folder)
     quantize = fp8 and not any(isinstance(x, Quantized) for x in tensors.values())
 

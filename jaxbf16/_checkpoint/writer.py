@@ -101,7 +101,8 @@ def _write_index(staging: Path, shards: Mapping[Path, Shapes], folder: Path) -> 
         names = [f"model-{i + 1:05}-of-{count:05}{tag}{SUFFIX}" for i in range(count)]
         if not any(os.path.lexists(folder / name) for name in names):
             break
-    weight_map, size = {}, 0
+    weight_map: dict[str, str] = {}
+    size = 0
     for name, (file, shapes) in zip(names, shards.items(), strict=True):
         file.rename(staging / name)
         weight_map |= dict.fromkeys(shapes, name)
