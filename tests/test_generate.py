@@ -29,18 +29,18 @@ def architecture(folder):
 
 
 def test_generating_and_scoring_agree_with_one_pass_over_the_text(folder):
-    model, prompt = architecture(folder), [5, 9, 2]
+    model, prompt = architecture(folder), [5, 9, 2, 40, 17, 33]
     params = load_params(folder, model, fp8=False, dtype=jnp.float32)
     params = params._replace(head=params.embedding[::-1])  # a tied head would repeat its input
     with jax.default_matmul_precision("highest"):
         new = list(generate(model, params, prompt, 8))
         assert list(generate(model, params, prompt, 8, stop={new[3]})) == new[: new.index(new[3])]
-        hidden, _ = decode(model, params, jnp.array(prompt + new), empty_cache(model, params, 11))
+        hidden, _ = decode(model, params, jnp.array(prompt + new), empty_cache(model, params, 14))
         logits = f64(to_logits(params, hidden))[:-1]
         scored = perplexity(model, params, prompt + new, context=16)
-    assert new == logits[2:].argmax(axis=-1).tolist()
+    assert new == logits[5:].argmax(axis=-1).tolist()
     assert len(set(new)) > 2
-    surprise = np.log(np.exp(logits).sum(axis=-1)) - logits[range(10), (prompt + new)[1:]]
+    surprise = np.log(np.exp(logits).sum(axis=-1)) - logits[range(13), (prompt + new)[1:]]
     assert scored == pytest.approx(np.exp(surprise.mean()), rel=1e-4)
 
 
