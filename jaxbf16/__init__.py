@@ -6,6 +6,8 @@ from jaxbf16._amp.autocast import autocast
 from jaxbf16._amp.cast_params import cast_params
 from jaxbf16._amp.explain import explain
 from jaxbf16._amp.master_weights import with_master_weights
+from jaxbf16._checkpoint.load import load_checkpoint
+from jaxbf16._checkpoint.save import save_checkpoint
 from jaxbf16._distributed.clipping import clip_by_global_norm, global_norm
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
 from jaxbf16._distributed.split_across import split_across
@@ -47,6 +49,7 @@ __all__ = [
     "explain",
     "fp8_gemm",
     "global_norm",
+    "load_checkpoint",
     "matmul",
     "pmean",
     "prequantize",
@@ -54,6 +57,7 @@ __all__ = [
     "psum_scatter",
     "quantize",
     "ragged_dot",
+    "save_checkpoint",
     "saveable",
     "split",
     "split_across",
