@@ -47,7 +47,7 @@ def training(sizes: Sizes) -> Iterator[Case]:
     params = llama.random_params(max(width, llama.HEAD_DIM), hidden)
     x, dy = (normal(seed, (2, length, len(params["out"]))) for seed in (10, 11))
     flops = 6 * 2 * length * sum(w.size for w in params.values())  # Attention is not counted.
-    ways = {
+    ways: dict[str, tuple[Any, Any]] = {
         "matmul by hand": (functools.partial(llama.block, linear=jaxbf16.matmul), params),
         "NNX under autocast": (in_fp8(Block.__call__), Block(params)),
         "bf16 by hand": (llama.by_hand_in_bf16, params),

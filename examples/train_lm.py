@@ -179,9 +179,8 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
     recipe = jaxbf16.Recipe(wgrad=arguments.wgrad)
-    in_fp8, prequantize = (
-        functools.partial(f, recipe=recipe) for f in (fp8_linear, jaxbf16.prequantize)
-    )
+    in_fp8 = functools.partial(fp8_linear, recipe=recipe)
+    prequantize = functools.partial(jaxbf16.prequantize, recipe=recipe)
     run = functools.partial(
         train,
         model=model,

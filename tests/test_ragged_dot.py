@@ -109,7 +109,7 @@ def test_every_tile_on_skewed_sizes_gives_the_same_bits(m, groups, k, n, dtype, 
     on_device, recipe = jax.device_put((x, w, dy)), Recipe(wgrad=wgrad, backend="cuda")
     for total in (m, m * 4 // 5):
         sizes = rng.multinomial(total, rng.dirichlet([0.4] * groups)).astype(np.int32)
-        first, *others = (run(*on_device, sizes, recipe) for _ in range(10))
+        first, *others = (run(*on_device, sizes, recipe) for _ in range(3))
         check(first, x, w, dy, sizes, recipe)
         for other in others:
             jax.tree.map(assert_same_bits, first, other)

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(Pair) == 4 ? 4 : 2)
   if (p.starts_next) cudaTriggerProgrammaticLaunchCompletion();
   const Tile tile(p, grid);
   Octet<Pair> patch[kPatch];
-  tile.Read(p, p.x, patch);
+  tile.Read<Pair>(p, [&](int i, const Octet<Pair>& row) { patch[i] = row; }, p.x);
   Write<kFormat>(p, tile, patch, shared);
 }
 

@@ -36,24 +36,16 @@ struct Window {
   }
 };
 
-// Elements past the edge read as zero, which changes no maximum.
-template <typename Pair, typename T>
-__device__ void Load(Window<const T> from, Octet<Pair> (&patch)[kPatch]) {
-  if (from.WholeAndAligned(alignof(Octet<Pair>))) {
+// Row i of a patch. Elements past the edge read as zero, which changes no maximum.
+template <typename Pair, bool kWhole, typename T>
+__device__ Octet<Pair> LoadRow(const Window<const T>& from, const T* corner, int i) {
+  const T* row = corner + i * from.stride;
+  if constexpr (kWhole) return fp8::Load(reinterpret_cast<const Octet<Pair>*>(row));
+  const auto at = [&](int j) { return i < from.rows && j < from.columns ? row[j] : T(0.0f); };
+  Octet<Pair> octet;
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      patch[i] = fp8::Load(reinterpret_cast<const Octet<Pair>*>(from.corner + i * from.stride));
-    }
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kPatch; ++i) {
-    const auto at = [&](int j) {
-      return i < from.rows && j < from.columns ? from.corner[i * from.stride + j] : T(0.0f);
-    };
-#pragma unroll
-    for (int j = 0; j < kPatch; j += 2) patch[i].pairs[j / 2] = Pair{at(j), at(j + 1)};
-  }
+  for (int j = 0; j < kPatch; j += 2) octet.pairs[j / 2] = Pair{at(j), at(j + 1)};
+  return octet;
 }
 
 __device__ inline void Store(const uint2 (&bytes)[kPatch], Window<uint8_t> to) {
@@ -133,12 +125,24 @@ struct Tile {
     read_end = found < p.groups.grouped_spans() ? span.end : 0, end = span.end;
   }
 
-  // From any array of x's shape.
-  template <typename Pair>
-  __device__ void Read(const Problem& p, const void* x, Octet<Pair> (&patch)[kPatch]) const {
-    const auto* own = static_cast<const decltype(Pair::x)*>(x) + matrix * p.rows * p.columns;
+  // Calls `visit(i, rows...)` with each row of the patch in `arrays`, which are shaped and aligned
+  // like x.
+  template <typename Pair, typename Visit, typename... Arrays>
+  __device__ __forceinline__ void Read(const Problem& p, Visit visit,
+                                       const Arrays*... arrays) const {
+    using T = decltype(Pair::x);
+    const auto* x = static_cast<const T*>(p.x);
     const int row = threadIdx.x / kPatches * kPatch, column = threadIdx.x % kPatches * kPatch;
-    Load(Window(own, read_end, p.columns, top + row, column_tile * kBlock + column), patch);
+    const Window from(x + matrix * p.rows * p.columns, read_end, p.columns, top + row,
+                      column_tile * kBlock + column);
+    const auto rows = [&](auto whole) {
+#pragma unroll
+      for (int i = 0; i < kPatch; ++i) {
+        visit(i, LoadRow<Pair, decltype(whole)::value>(
+                     from, static_cast<const T*>(arrays) + (from.corner - x), i)...);
+      }
+    };
+    from.WholeAndAligned(alignof(Octet<Pair>)) ? rows(std::true_type{}) : rows(std::false_type{});
   }
 };
 

@@ -9,17 +9,32 @@ namespace jaxbf16::quantize {
 namespace {
 
 using Pair = __nv_bfloat162;
-using Patch = Octet<Pair>[kPatch];
+using Row = Octet<Pair>;
+using Patch = Row[kPatch];
 
 __device__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-// Calls `visit` with each pair of a patch's elements, in each of `patches`.
-template <typename Visit, typename... Patches>
-__device__ void ForEachPair(Visit visit, Patches&... patches) {
+// The compiler must not see through this, or it would keep the float32 values too, and spill.
+__device__ Pair Rounded(float x, float y) {
+  Pair pair = __floats2bfloat162_rn(x, y);
+  asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(pair)));
+  return pair;
+}
+
+// Few blocks fit on a multiprocessor, and memory would idle while they compute. So each asks L2 for
+// a tile that starts a little later.
+__device__ void PrefetchLaterTile(const Problem& p, Grid grid,
+                                  std::initializer_list<const void*> arrays) {
+  constexpr uint32_t kAhead = 100;  // From 200 on, it did more harm than good.
+  const uint32_t later = blockIdx.x + kAhead, down = later / grid.across;
+  const int64_t row = down % grid.down * int64_t{kBlock} + threadIdx.x / 2;
+  const int64_t column = later % grid.across * int64_t{kBlock} + threadIdx.x % 2 * kBlock / 2;
+  if (later >= grid.tiles || row >= p.rows || column >= p.columns) return;
+  const int64_t offset = (down / grid.down * p.rows + row) * p.columns + column;
 #pragma unroll
-  for (int i = 0; i < kPatch; ++i) {
-#pragma unroll
-    for (int j = 0; j < kOctet / 2; ++j) visit(patches[i].pairs[j]...);
+  for (const void* array : arrays) {
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(static_cast<const __nv_bfloat16*>(array) + offset));
   }
 }
 
@@ -29,15 +44,17 @@ __global__ void __launch_bounds__(kThreads, 3)
     Product(const Problem p, const void* x_up, Grid grid) {
   __shared__ Shared shared;
   const Tile tile(p, grid);
-  Patch gate, up;
-  tile.Read(p, p.x, gate), tile.Read(p, x_up, up);
-  ForEachPair(
-      [](Pair& gate, const Pair& up) {
-        const float2 g = Widen(gate), u = Widen(up);
-        gate = __floats2bfloat162_rn(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
-      },
-      gate, up);
-  Write<kFormat>(p, tile, gate, shared);
+  Patch h;
+  const auto multiply = [&](int i, const Row& gate, const Row& up) {
+#pragma unroll
+    for (int j = 0; j < kOctet / 2; ++j) {
+      const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]);
+      h[i].pairs[j] = Rounded(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
+    }
+  };
+  tile.Read<Pair>(p, multiply, p.x, x_up);
+  PrefetchLaterTile(p, grid, {p.x, x_up});
+  Write<kFormat>(p, tile, h, shared);
 }
 
 // Each problem has one input, and the outputs of its gradient.
@@ -46,20 +63,21 @@ __global__ void __launch_bounds__(kThreads, 2)
     Gradients(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
   __shared__ Shared shared[2];
   const Tile tile(of_gate, grid);
-  Patch gate, up, dh;
-  tile.Read(of_gate, of_gate.x, gate), tile.Read(of_gate, of_up.x, up),
-      tile.Read(of_gate, x_dh, dh);
-  ForEachPair(
-      [](Pair& gate, Pair& up, const Pair& dh) {
-        const float2 g = Widen(gate), u = Widen(up), d = Widen(dh),
-                     s = {Sigmoid(g.x), Sigmoid(g.y)};
-        gate = __floats2bfloat162_rn(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
-                                     d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
-        up = __floats2bfloat162_rn(d.x * (g.x * s.x), d.y * (g.y * s.y));
-      },
-      gate, up, dh);
-  Write<kFormat>(of_gate, tile, gate, shared[0]);
-  Write<kFormat>(of_up, tile, up, shared[1]);
+  Patch d_gate, d_up;
+  const auto differentiate = [&](int i, const Row& gate, const Row& up, const Row& dh) {
+#pragma unroll
+    for (int j = 0; j < kOctet / 2; ++j) {
+      const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]), d = Widen(dh.pairs[j]);
+      const float2 s = {Sigmoid(g.x), Sigmoid(g.y)};
+      d_gate[i].pairs[j] = Rounded(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
+                                   d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
+      d_up[i].pairs[j] = Rounded(d.x * (g.x * s.x), d.y * (g.y * s.y));
+    }
+  };
+  tile.Read<Pair>(of_gate, differentiate, of_gate.x, of_up.x, x_dh);
+  PrefetchLaterTile(of_gate, grid, {of_gate.x, of_up.x, x_dh});
+  Write<kFormat>(of_gate, tile, d_gate, shared[0]);
+  Write<kFormat>(of_up, tile, d_up, shared[1]);
 }
 
 ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer gate,

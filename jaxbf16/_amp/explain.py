@@ -65,8 +65,8 @@ def _rows(jaxpr: Any, outer: Note | None) -> Iterator[list[str]]:
         note, op = Note.on(eqn) or outer, eqn.params.get("op")
         if isinstance(layer := eqn.params.get("layer"), Gated):
             x, *leaves = (v.aval for v in eqn.invars)
-            inner = jax.make_jaxpr(layer.forward)(x, eqn.params["form"].unflatten(leaves))
-            yield from _rows(inner.jaxpr, note)
+            traced = jax.make_jaxpr(layer.forward)(x, eqn.params["form"].unflatten(leaves))
+            yield from _rows(traced.jaxpr, note)
             continue
         if not (
             eqn.primitive.name in PRODUCTS or eqn.primitive is linear_p or isinstance(op, Product)

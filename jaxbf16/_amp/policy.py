@@ -122,7 +122,7 @@ def _move(eqn: JaxprEqn, values: Sequence[Value]) -> list[Value]:
     if moved.leaf and not _is_view(eqn):
         return [Value(array, moved.origin) for array in arrays]
     in_fp8 = moved.stored and stored.moved(eqn, moved.stored, [i.array for i in indices])
-    return list(map(moved.holding, arrays, in_fp8 or [None] * len(arrays)))
+    return list(map(moved.holding, arrays, in_fp8) if in_fp8 else map(moved.holding, arrays))
 
 
 def _is_view(eqn: Any) -> bool:

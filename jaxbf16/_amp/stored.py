@@ -38,7 +38,7 @@ def moved(eqn: Any, q: Quantized, indices: Sequence[Any]) -> list[Quantized] | N
             return each(lambda x: x.reshape(*shapes[0][:-2], *x.shape[-2:]))
     if name == "unstack" and params["axis"] < ndim - 2:
         parts = (jnp.unstack(x, axis=params["axis"]) for x in (q.values, q.scales))
-        return [Quantized(*pair, q.block) for pair in zip(*parts, strict=True)]
+        return [Quantized(values, scales, q.block) for values, scales in zip(*parts, strict=True)]
     if name == "dynamic_slice" and keeps_matrices:
         return each(lambda x: lax.dynamic_slice(x, indices, (*shapes[0][:-2], *x.shape[-2:])))
     if name == "gather" and keeps_matrices and takes_whole_matrices(eqn):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jaxbf16._linear.blocked import Blocked, in_blocks
 from jaxbf16._linear.factors import Weight
 from jaxbf16._linear.recipe import Recipe, quantizer
 from jaxbf16._linear.weight_gradient import X_BLOCKS
-from jaxbf16._ops.checks import F32
+from jaxbf16._ops.checks import F32, FP8S
 from jaxbf16._ops.cuda_gemm import FEW_ROWS
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu, swiglu_terms
@@ -76,28 +77,23 @@ class Gated:
         dh, d_down = linear.backward(saved.of_down, dy, jax.typeof(saved.hidden[0]), w_types[2])
         assert dh is not None
 
-        terms: list[Any]
+        terms: Sequence[Blocked | jax.Array]
         if isinstance(saved.of_gate.x, tuple) and recipe.dgrad == "fp8":
             token_ndim = x_type.ndim - w_types[0].ndim + 1
             terms = self._blocked((*saved.hidden, dh), recipe.gradient_dtype, COLUMN, token_ndim)
         else:
             terms = swiglu_terms(*saved.hidden, dh)
-        (of_gate, d_gate), (of_up, d_up) = (
-            # A stored weight gets no gradient, whatever the other one does.
-            linear.backward(
-                own._replace(x=saved.of_gate.x if like.dtype.itemsize > 1 else None),
-                term,
-                x_type,
-                like,
-            )
-            for own, term, like in zip(saved[:2], terms, w_types, strict=False)
-        )
-        dx = (
-            None
-            if of_gate is None or of_up is None
-            else (of_gate.astype(F32) + of_up.astype(F32)).astype(x_type.dtype)
-        )
-        return dx, d_gate, d_up, d_down
+
+        def through(own: products.Saved, term: Any, w_type: Any) -> tuple[Any, Any]:
+            is_stored = w_type.dtype in FP8S  # Then it gets no gradient, though the other may.
+            own = own._replace(x=None if is_stored else saved.of_gate.x)
+            return linear.backward(own, term, x_type, w_type)
+
+        of_gate, d_gate = through(saved.of_gate, terms[0], w_types[0])
+        of_up, d_up = through(saved.of_up, terms[1], w_types[1])
+        if of_gate is None:
+            return None, d_gate, d_up, d_down
+        return (of_gate.astype(F32) + of_up.astype(F32)).astype(x_type.dtype), d_gate, d_up, d_down
 
     def _blocked(
         self, arrays: tuple[jax.Array, ...], dtype: DTypeLike, block: Block, token_ndim: int

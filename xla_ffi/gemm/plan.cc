@@ -15,7 +15,7 @@ constexpr double kUnpairedSlowdown = 1.02;  // From the further reads of L2.
 constexpr double kToStage = 0.02, kToStore = 0.035, kToSend = 0.038;
 
 // A larger tile leaves room for fewer stages, and so waits more for memory: so many cycles for each
-// of its sums, and each byte of the problem, or half as many in pairs.
+// of its sums, and each byte of the problem, or half as many for pairs of the widest.
 constexpr double kToWaitForMemory = 6e-9;
 
 constexpr int kBandRows = 2048;  // With a wave of tiles, a band makes about a square.
@@ -67,11 +67,12 @@ double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
 
   const double problem_bytes = p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type));
   const double to_split = kCyclesToSplit + (plan.splits - 1) * sums * 4 * kToSend;
-  const double once = problem_bytes * sums * kToWaitForMemory / (1 + plan.paired) +
-                      bytes * kToStore +
-                      (plan.paired       ? kCyclesToPair
-                       : plan.splits > 1 ? to_split
-                                         : 0);
+  const double once =
+      problem_bytes * sums * kToWaitForMemory / (plan.paired && shape.columns == 256 ? 2 : 1) +
+      bytes * kToStore +
+      (plan.paired       ? kCyclesToPair
+       : plan.splits > 1 ? to_split
+                         : 0);
   return Cut(p, plan, multiprocessors).rounds * per_tile + once;
 }
 
