@@ -20,7 +20,7 @@ SHAPES = [(4096, 7168), (7168, 2048)]  # N, K.
 GROUPS, MEAN_ROWS, SPREAD = 8, 4096, 0.3
 SETS = 2
 
-# XLA's two flags for lax.ragged_dot are no faster than none.
+# The faster of XLA's two flags for lax.ragged_dot.
 RAGGED_DOT_FLAGS: dict[str, Any] = {"xla_gpu_experimental_use_ragged_dot_grouped_gemm": True}
 
 
