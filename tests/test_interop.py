@@ -107,7 +107,8 @@ def test_we_read_what_transformers_quantizes(tmp_path):
             continue
         stored |= Fp8Quantize(quantizer).convert({name: [weight]})
         pair = {"weight": [stored[name]], "weight_scale_inv": [stored[f"{name}_scale_inv"]]}
-        decoded |= Fp8Dequantize(quantizer).convert(pair, full_layer_name=name, model=model)
+        wide = Fp8Dequantize(quantizer).convert(pair, full_layer_name=name, model=model)
+        [decoded[name]] = jax.tree.leaves(wide)  # Its versions wrap the tensor differently.
     save_file(stored, tmp_path / "model.safetensors")
     model.config.quantization_config = settings
     model.config.save_pretrained(tmp_path)

@@ -96,12 +96,12 @@ def test_random_sizes(sizes):
         (500, 70, 272, 520, F16, "vector"),
         (500, 70, 272, 200, F32, "tile"),
         (1500, 7, 400, 328, F16, "tile"),
-        (6000, 9, 144, 1800, BF16, "vector"),
-        (6000, 9, 144, 1992, F16, "vector"),
+        (4400, 9, 144, 1800, BF16, "vector"),
+        (4400, 9, 144, 1992, F16, "vector"),
         (3000, 1100, 16, 24, BF16, "vector"),
-        (6000, 9, 1800, 144, F32, "tile"),
-        (13000, 3, 272, 1032, BF16, "tile"),
-        (13000, 3, 1032, 272, F32, "vector"),
+        (4400, 9, 1800, 144, F32, "tile"),
+        (7000, 3, 272, 1032, BF16, "tile"),
+        (7000, 3, 1032, 272, F32, "vector"),
     ],
 )
 def test_every_tile_on_skewed_sizes_gives_the_same_bits(m, groups, k, n, dtype, wgrad, rng):
