@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxbf16._amp.autocast import is_array, is_supported
-from jaxbf16._amp.selectors import Selector, as_predicate
+from jaxbf16._amp.autocast import is_supported
+from jaxbf16._amp.leaves import Selector, as_predicate, is_array, path_of, words_in
 from jaxbf16._linear.prequantize import is_quantized
 from jaxbf16._ops.checks import FLOATS, check_dtype
 
 Tree = TypeVar("Tree")
 
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
 STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 
@@ -58,9 +57,8 @@ def _walk(node: Any, keys: Names, classes: Names) -> Iterator[tuple[Names, Names
     children = jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node or is_quantized(x))
     for path, child in children:
         if path:
-            key = jax.tree_util.keystr(path, simple=True)
             own = tuple(cls.__name__ for cls in type(node).__mro__)
-            yield from _walk(child, (*keys, key), classes + own)
+            yield from _walk(child, (*keys, path_of(path)), classes + own)
         else:
             yield keys, classes, child
 
@@ -68,10 +66,9 @@ def _walk(node: Any, keys: Names, classes: Names) -> Iterator[tuple[Names, Names
 def _is_norm(keys: Names, classes: Names) -> bool:
     # An NNX variable holds its array under "value".
     name = next((key for key in reversed(keys) if key != "value"), "")
-    words = [word.lower() for key in keys for word in WORD.findall(key)]
     return (
         name == "scale"
-        or any(map(NORM_WORD.fullmatch, words))
+        or any(map(NORM_WORD.fullmatch, words_in(*keys)))
         or any(map(STATISTICS.fullmatch, keys + classes))
         or any(name.endswith("Norm") for name in classes)
     )

@@ -10,12 +10,12 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from tabulate import tabulate
 
-from jaxbf16._amp.autocast import is_array
+from jaxbf16._amp.leaves import is_array
 from jaxbf16._amp.notes import Note
 from jaxbf16._amp.products import PRODUCTS
 from jaxbf16._linear.gated import Gated
 from jaxbf16._linear.primitive import linear_p
-from jaxbf16._linear.ragged_products import RaggedBf16Product
+from jaxbf16._linear.ragged_products import RaggedBf16Product, RaggedGradient
 from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.op import Product
 
@@ -62,34 +62,39 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
 
 def _rows(jaxpr: Any, outer: Note | None) -> Iterator[list[str]]:
     for eqn in jaxpr.eqns:
-        note, op = Note.on(eqn) or outer, eqn.params.get("op")
+        note = Note.on(eqn) or outer
         if isinstance(layer := eqn.params.get("layer"), Gated):
             x, *leaves = (v.aval for v in eqn.invars)
             traced = jax.make_jaxpr(layer.forward)(x, eqn.params["form"].unflatten(leaves))
             yield from _rows(traced.jaxpr, note)
-            continue
-        if not (
-            eqn.primitive.name in PRODUCTS or eqn.primitive is linear_p or isinstance(op, Product)
-        ):
+        elif _is_product(eqn):
+            yield _row(eqn, note)
+        else:
             for inner in jaxprs_in_params(eqn.params):
                 yield from _rows(inner, note)
-            continue
-        first, *rest = (v.aval for v in eqn.invars)
-        # Scales may stand between the two operands.
-        second = next((aval for aval in rest if aval.dtype.itemsize == 1), rest[0])
-        precision = _precision(eqn)
-        if note is None:
-            note = Note("", "" if precision == "FP8" else "it is outside autocast")
-        remark = note.remark or ("" if precision == "FP8" else "the recipe says so")
-        shapes = f"{list(first.shape)} x {list(second.shape)}"
-        yield [note.path, shapes, precision, _backend(eqn), remark]
+
+
+def _is_product(eqn: Any) -> bool:
+    is_ours = eqn.primitive is linear_p or isinstance(eqn.params.get("op"), Product)
+    return is_ours or eqn.primitive.name in PRODUCTS
+
+
+def _row(eqn: Any, note: Note | None) -> list[str]:
+    first, *rest = (v.aval for v in eqn.invars)
+    # Scales may stand between the two operands.
+    second = next((aval for aval in rest if aval.dtype.itemsize == 1), rest[0])
+    shapes, precision = f"{list(first.shape)} x {list(second.shape)}", _precision(eqn)
+    path, remark = note or ("", "")
+    if precision != "FP8" and not remark:
+        remark = "the recipe says so" if note else "it is outside autocast"
+    return [path, shapes, precision, _backend(eqn), remark]
 
 
 def _precision(eqn: Any) -> str:
     op = eqn.params.get("op")
     if eqn.primitive.name in PRODUCTS or isinstance(op, Bf16Gemm | RaggedBf16Product):
         return str(eqn.invars[0].aval.dtype)
-    return "bfloat16" if hasattr(op, "recipe") and op.recipe.wgrad == "bf16" else "FP8"  # type: ignore[union-attr]
+    return "bfloat16" if isinstance(op, RaggedGradient) and op.recipe.wgrad == "bf16" else "FP8"
 
 
 def _backend(eqn: Any) -> str:

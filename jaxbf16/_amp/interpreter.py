@@ -52,10 +52,8 @@ class Interpreter:
 
     def run(self, traced: Jaxpr, values: Sequence[Value]) -> Values:
         jaxpr: Jaxpr = getattr(traced, "jaxpr", traced)
-        constants = zip(
-            jaxpr.constvars, map(Value.given, getattr(traced, "consts", ())), strict=True
-        )
-        scope = dict(constants) | dict(zip(jaxpr.invars, values, strict=True))
+        constants = map(Value.given, getattr(traced, "consts", ()))
+        scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *values], strict=True))
         last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
         last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
 
@@ -63,11 +61,8 @@ class Interpreter:
         for cheap, group in itertools.groupby(jaxpr.eqns, _is_cheap):
             eqns = list(group)
             done += len(eqns)
-            if (
-                cheap
-                and self.recomputes
-                and any(e.primitive.name not in policy.MOVING for e in eqns)
-            ):
+            only_moves = all(eqn.primitive.name in policy.MOVING for eqn in eqns)
+            if cheap and self.recomputes and not only_moves:
                 kept = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) >= done]
                 scope.update(zip(kept, self._recomputed(eqns, scope, kept), strict=True))
             else:

@@ -89,8 +89,8 @@ def _apply(eqn: JaxprEqn, values: Sequence[Value], precision: Precision) -> list
     return [Value(y, Origin.SCALAR if of_scalars else Origin.OTHER) for y in results]
 
 
-def _computes_in_floats(eqn: JaxprEqn) -> bool:
-    return eqn.outvars[0].aval.dtype in (*NARROW, F32) and eqn.params.get("out_dtype") is None  # type: ignore[attr-defined]
+def _computes_in_floats(eqn: Any) -> bool:
+    return eqn.outvars[0].aval.dtype in FLOATS and eqn.params.get("out_dtype") is None
 
 
 def _collective(eqn: JaxprEqn, values: Sequence[Value]) -> list[Any] | None:

@@ -10,10 +10,11 @@ from jax import lax
 from jaxbf16._amp import fp8
 from jaxbf16._amp.notes import Note
 from jaxbf16._amp.values import NARROW, Origin, Precision, Value, as_declared
-from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
+from jaxbf16._ops.bf16_gemm import Bf16Gemm
 from jaxbf16._ops.checks import F32, FLOATS, DType
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantized import Quantized
+from jaxbf16._ops.sharding.plan import numbered
 from jaxbf16._ops.sharding.types import is_partitioned, is_reduced, mesh_of, spec_of
 
 PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
@@ -50,7 +51,7 @@ def _in_16_bits(eqn: Any, values: Sequence[Value], dtype: DType, out_dtype: DTyp
     a, b = _rounded(lhs, dtype), _rounded(rhs, dtype)
 
     # XLA would add the parts of a sharded contraction, a gradient's too, in the result's dtype.
-    if Output(dtype).safe_sum and is_partitioned(mesh_of(jax.typeof(a), jax.typeof(b))):
+    if Output(dtype).safe_sum and is_partitioned(mesh_of(a, b)):
         if eqn.primitive.name == "dot_general" and not any(
             is_reduced(v.aval) for v in eqn.invars + eqn.outvars
         ):

@@ -5,13 +5,11 @@ from typing import Any
 import jax
 
 from jaxbf16._amp.forwarding import origin_of
+from jaxbf16._amp.leaves import is_array, path_of
 
 
 def by_path(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {path_of(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def unreturned_changes(before: dict[str, Any], arguments: Any, result: Any) -> dict[str, Any]:
@@ -31,8 +29,9 @@ def unreturned_changes(before: dict[str, Any], arguments: Any, result: Any) -> d
     }
 
 
-def check_nothing_is_lost(jaxpr: Any, inputs: list[str], changed: list[str]) -> None:
-    """`inputs` names the inputs of `jaxpr`, and `changed` its last outputs."""
+def check_nothing_is_lost(jaxpr: Any, arguments: Any, changed: list[str]) -> None:
+    """`jaxpr` takes the arrays of `arguments`, and `changed` names its last outputs."""
+    inputs = [path for path, leaf in by_path(arguments).items() if is_array(leaf)]
     given = dict(zip(inputs, jaxpr.invars, strict=True))
     for path, atom in zip(changed, jaxpr.outvars[len(jaxpr.outvars) - len(changed) :], strict=True):
         if origin_of(jaxpr, atom) is not given.get(path):

@@ -68,7 +68,7 @@ def placed_like(q: Quantized | None, array: jax.Array) -> Quantized | None:
 
 
 def _placed(q: Quantized, spec: Spec) -> Quantized:
-    mesh = mesh_of(jax.typeof(q.values))
+    mesh = mesh_of(q.values)
     sizes = zip(q.scales.shape, spec, strict=True)
     of_scales = tuple(() if size % shard_count(mesh, axes) else axes for size, axes in sizes)
     return Quantized(with_spec(q.values, spec), with_spec(q.scales, of_scales), q.block)

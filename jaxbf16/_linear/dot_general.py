@@ -121,7 +121,7 @@ def contract(
     x = _regroup(x, kept, [*lone_token, x_axes.contracted])
 
     spec = flat_spec = None
-    mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+    mesh = mesh_of(x, w)
     if out_sharding is not None:
         spec = check_out_sharding(op, out_sharding, shape, mesh)
         flat_spec = (*spec[: len(kept)], *(() for _ in lone_token), sum(spec[len(kept) :][:1], ()))

@@ -55,7 +55,7 @@ def einsum(
     y_labels = batch + [c for c in x_labels + w_labels if c not in batch + contracted]
     if out_sharding is not None:
         sizes = w_sizes | {c: x_sizes[c] for c in x_labels}
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        mesh = mesh_of(x, w)
         spec = check_out_sharding("einsum", out_sharding, [sizes[c] for c in of_y], mesh)
         out_sharding = as_partition_spec(tuple(spec[of_y.index(c)] for c in y_labels))
     y = contract("einsum", x, w, dimension_numbers, preferred_element_type, out_sharding, recipe)

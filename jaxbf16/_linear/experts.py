@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from jaxbf16._linear.factors import Factor, Weight, factors, in_bf16
+from jaxbf16._linear.factors import Factor, Weight, factors
 from jaxbf16._linear.ragged_products import (
     QuantizedRaggedGradient,
     RaggedBf16Product,
@@ -50,29 +50,27 @@ class Experts:
     ) -> tuple[jax.Array, Saved]:
         recipe, (w, sizes) = self.recipe, routed
         example_ndim = x.ndim - len(w.shape) + 1
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        mesh = mesh_of(x, w)
 
-        saved_x: Parts | jax.Array | None
+        saved_x: Parts | jax.Array | None = None
         if for_dw and recipe.wgrad != "bf16" and not self._tokens_may_be_sharded(x, w, mesh):
             block = X_BLOCKS[recipe.wgrad]
             rows, saved_x = self._quantize(x, sizes, recipe.forward_dtype, example_ndim, block)
         else:
             rows = quantizer(recipe, recipe.forward_dtype, ROW)(x)
-            saved_x = None if not for_dw else x.astype(BF16) if recipe.wgrad == "bf16" else x
+            if for_dw:
+                saved_x = x.astype(BF16) if recipe.wgrad == "bf16" else x
 
-        w_backward, w_forward = factors(w, recipe, is_partitioned(mesh))
-        saved_w: Factor | jax.Array | None = w_backward if for_dx else None
-        if for_dx and recipe.dgrad == "bf16":
-            saved_w = in_bf16(w)
-        return self._product(rows, w_forward, sizes, self.output), Saved(saved_x, saved_w, sizes)
+        factor, saved_w = factors(
+            w, recipe, transposed=False, may_be_gathered=is_partitioned(mesh), for_dx=for_dx
+        )
+        return self._product(rows, factor, sizes, self.output), Saved(saved_x, saved_w, sizes)
 
     def backward(
         self, saved: Saved, dy: jax.Array, x_type: Any, w_type: Any
     ) -> tuple[jax.Array | None, jax.Array | None]:
         recipe, example_ndim = self.recipe, x_type.ndim - w_type.ndim + 1
-        of_dx, of_dw = (
-            Output(like.dtype, spec_of(like), self.output.bf16_sums) for like in (x_type, w_type)
-        )
+        of_dx, of_dw = map(self.output.of_gradient, (x_type, w_type))
         sizes, m = saved.sizes, dy.shape[-2]
 
         rows = dx = dw = None

@@ -25,8 +25,18 @@ class Factor:
     swapped: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-def factors(w: Weight, recipe: Recipe, may_be_gathered: bool) -> tuple[Factor, Factor]:
-    """For a product that contracts w's last axis, and for one that contracts the one before."""
+def factors(
+    w: Weight, recipe: Recipe, *, transposed: bool, may_be_gathered: bool, for_dx: bool
+) -> tuple[Factor, Factor | jax.Array | None]:
+    """`w[..., K, N]`, or if `transposed` `w[..., N, K]`, for the forward product and for dx."""
+    along_last, along_other = _orientations(w, recipe, may_be_gathered)
+    forward, backward = (along_last, along_other) if transposed else (along_other, along_last)
+    if not for_dx:
+        return forward, None
+    return forward, _in_bf16(w) if recipe.dgrad == "bf16" else backward
+
+
+def _orientations(w: Weight, recipe: Recipe, may_be_gathered: bool) -> tuple[Factor, Factor]:
     if isinstance(w, Quantized):
         as_is, swapped = w, w.mT
     elif isinstance(w, Prequantized):
@@ -41,7 +51,7 @@ def factors(w: Weight, recipe: Recipe, may_be_gathered: bool) -> tuple[Factor, F
     return Factor(bits, dtype), Factor(bits, dtype, swapped=True)
 
 
-def in_bf16(w: Weight) -> jax.Array:
+def _in_bf16(w: Weight) -> jax.Array:
     if isinstance(w, Prequantized):
-        return in_bf16(w._as_is if w._wide is None else w._wide)
+        return _in_bf16(w._as_is if w._wide is None else w._wide)
     return dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w.astype(jnp.bfloat16)

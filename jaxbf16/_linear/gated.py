@@ -1,23 +1,19 @@
 """The passes of a SwiGLU: three linear layers, between which the wide arrays are never stored."""
 
 import dataclasses
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.typing import DTypeLike
 
 from jaxbf16._linear import products
-from jaxbf16._linear.blocked import Blocked, in_blocks
 from jaxbf16._linear.factors import Weight
+from jaxbf16._linear.operands import Operand, in_blocks
 from jaxbf16._linear.recipe import Recipe, quantizer
 from jaxbf16._linear.weight_gradient import X_BLOCKS
 from jaxbf16._ops.checks import F32, FP8S
-from jaxbf16._ops.cuda_gemm import FEW_ROWS
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu, swiglu_terms
-from jaxbf16._ops.quantized import COLUMN, ROW, Block, Quantized
+from jaxbf16._ops.quantized import COLUMN, ROW
 
 
 class GatedWeights(NamedTuple):
@@ -47,56 +43,52 @@ class Gated:
     def forward(
         self, x: jax.Array, w: GatedWeights, for_dx: bool = False, *for_dws: bool
     ) -> tuple[jax.Array, Saved]:
-        linear, recipe, token_ndim = self._linear, self.recipe, x.ndim - len(w.gate.shape) + 1
-        for_dw, for_down = any(for_dws[:2]), any(for_dws[2:])
-        gate, of_gate = linear.forward(x, w.gate, for_dx, for_dw)
-        up, of_up = linear.forward(x, w.up, for_dx, for_dw)
-
-        h: jax.Array | Quantized | Blocked
-        if for_down and linear.keeps_blocks(gate, w.down):
-            [h] = self._blocked(
-                (gate, up), recipe.forward_dtype, X_BLOCKS[recipe.wgrad], token_ndim
-            )
-        elif not for_down and math.prod(x.shape[-token_ndim - 1 : -1]) > FEW_ROWS:
-            [h] = QuantizeSwiglu.like(quantizer(recipe, recipe.forward_dtype, ROW), 1).apply(
-                gate, up
-            )
-        else:
-            [h] = swiglu_terms(gate, up)
-        y, of_down = linear.forward(h, w.down, for_dx or for_dw, for_down)
-        return y, Saved(
-            of_gate, of_up._replace(x=None), of_down, (gate, up) if for_dx or for_dw else None
-        )
+        linear, for_gate_or_up, for_down = self._linear, any(for_dws[:2]), any(for_dws[2:])
+        for_dh = for_dx or for_gate_or_up
+        shared = linear.activation(x, w.gate, for_gate_or_up)
+        gate, of_gate = linear.multiply(shared, w.gate, for_dx)
+        up, of_up = linear.multiply(shared._replace(for_dw=None), w.up, for_dx)
+        y, of_down = linear.multiply(self._hidden(gate, up, w.down, for_down), w.down, for_dh)
+        return y, Saved(of_gate, of_up, of_down, (gate, up) if for_dh else None)
 
     def backward(
         self, saved: Saved, dy: jax.Array, x_type: Any, *w_types: Any
     ) -> tuple[jax.Array | None, ...]:
-        linear, recipe = self._linear, self.recipe
+        linear, (gate_type, up_type, down_type) = self._linear, w_types
         if saved.hidden is None:  # Only the last weight has a gradient.
-            return None, None, None, linear.backward(saved.of_down, dy, x_type, w_types[2])[1]
-        dh, d_down = linear.backward(saved.of_down, dy, jax.typeof(saved.hidden[0]), w_types[2])
+            return None, None, None, linear.backward(saved.of_down, dy, x_type, down_type)[1]
+        dh, d_down = linear.backward(saved.of_down, dy, jax.typeof(saved.hidden[0]), down_type)
         assert dh is not None
+        token_ndim = x_type.ndim - gate_type.ndim + 1
+        of_gate, of_up = self._hidden_gradients(saved.of_gate, (*saved.hidden, dh), token_ndim)
 
-        terms: Sequence[Blocked | jax.Array]
-        if isinstance(saved.of_gate.x, tuple) and recipe.dgrad == "fp8":
-            token_ndim = x_type.ndim - w_types[0].ndim + 1
-            terms = self._blocked((*saved.hidden, dh), recipe.gradient_dtype, COLUMN, token_ndim)
-        else:
-            terms = swiglu_terms(*saved.hidden, dh)
-
-        def through(own: products.Saved, term: Any, w_type: Any) -> tuple[Any, Any]:
+        def pulled_back(own: products.Saved, gradient: Operand, w_type: Any) -> tuple[Any, Any]:
             is_stored = w_type.dtype in FP8S  # Then it gets no gradient, though the other may.
             own = own._replace(x=None if is_stored else saved.of_gate.x)
-            return linear.backward(own, term, x_type, w_type)
+            return linear.pull_back(own, gradient, x_type, w_type)
 
-        of_gate, d_gate = through(saved.of_gate, terms[0], w_types[0])
-        of_up, d_up = through(saved.of_up, terms[1], w_types[1])
-        if of_gate is None:
+        dx_gate, d_gate = pulled_back(saved.of_gate, of_gate, gate_type)
+        dx_up, d_up = pulled_back(saved.of_up, of_up, up_type)
+        if dx_gate is None:
             return None, d_gate, d_up, d_down
-        return (of_gate.astype(F32) + of_up.astype(F32)).astype(x_type.dtype), d_gate, d_up, d_down
+        return (dx_gate.astype(F32) + dx_up.astype(F32)).astype(x_type.dtype), d_gate, d_up, d_down
 
-    def _blocked(
-        self, arrays: tuple[jax.Array, ...], dtype: DTypeLike, block: Block, token_ndim: int
-    ) -> list[Blocked]:
-        op = QuantizeSwiglu.like(quantizer(self.recipe, dtype, ROW, block), len(arrays) - 1)
-        return in_blocks(op, arrays, token_ndim)
+    def _hidden(self, gate: jax.Array, up: jax.Array, down: Weight, for_dw: bool) -> Operand:
+        """`Linear.activation` of `silu(gate) * up`, in one pass where it gives FP8 alone."""
+        recipe, dtype = self.recipe, self.recipe.forward_dtype
+        if for_dw and self._linear.keeps_blocks(gate, down):
+            op = QuantizeSwiglu.like(quantizer(recipe, dtype, ROW, X_BLOCKS[recipe.wgrad]))
+            return in_blocks(op, (gate, up), gate.ndim - len(down.shape) + 1)[0]
+        if for_dw or products.has_few_tokens(gate, down):
+            return self._linear.activation(swiglu_terms(gate, up)[0], down, for_dw)
+        return Operand(QuantizeSwiglu.like(quantizer(recipe, dtype, ROW)).apply(gate, up)[0], None)
+
+    def _hidden_gradients(
+        self, saved: products.Saved, arrays: tuple[jax.Array, ...], token_ndim: int
+    ) -> list[Operand]:
+        """`Linear.gradient` for the gate and for up, from their products and dh. Likewise."""
+        recipe = self.recipe
+        if isinstance(saved.x, tuple) and recipe.dgrad == "fp8":
+            op = QuantizeSwiglu.like(quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN), terms=2)
+            return in_blocks(op, arrays, token_ndim)
+        return [self._linear.gradient(saved, term, token_ndim) for term in swiglu_terms(*arrays)]

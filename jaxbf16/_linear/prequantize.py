@@ -58,7 +58,7 @@ def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantize
 
 def both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantized]:
     """w and its transpose in 128x128 blocks. The compiler drops one that goes unused."""
-    if is_partitioned(mesh_of(jax.typeof(w))):
+    if is_partitioned(mesh_of(w)):
         # Products on a mesh read one orientation only, so that only one is ever gathered.
         [as_is] = quantizer(recipe, recipe.forward_dtype, TILE).apply(w)
         return as_is, as_is.mT

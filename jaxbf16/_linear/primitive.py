@@ -106,14 +106,15 @@ def _jvp(
 ) -> tuple[jax.Array, jax.Array]:
     places = _differentiable(layer, form)
     moving = [i for i in places if not isinstance(tangents[i], ad.Zero)]
-    types = [jax.typeof(primals[i]) for i in places]
+    # JAX keeps the backward rule after the trace has ended, so that must hold no tracer.
+    types = list(map(jax.typeof, primals))
 
     def forward(x: jax.Array, *w: jax.Array) -> tuple[jax.Array, Any]:
         return layer.forward(x, form.unflatten(w), *(i in moving for i in places))
 
     def backward(saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
-        gradients = dict(zip(places, layer.backward(saved, dy, *types), strict=True))
-        return tuple(map(gradients.get, range(len(primals))))
+        gradients = layer.backward(saved, dy, *(types[i] for i in places))
+        return tuple(map(dict(zip(places, gradients, strict=True)).get, range(len(types))))
 
     differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))
     differentiable.defvjp(forward, backward)

@@ -7,20 +7,17 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from jaxbf16._linear.blocked import Blocked, ByToken, in_blocks
-from jaxbf16._linear.factors import Factor, Weight, factors, in_bf16
+from jaxbf16._linear.factors import Factor, Weight, factors
+from jaxbf16._linear.operands import ByToken, Operand, in_blocks
 from jaxbf16._linear.recipe import Recipe, quantizer
-from jaxbf16._linear.weight_gradient import (
-    X_BLOCKS,
-    QuantizedWeightGradient,
-    WeightGradient,
-)
+from jaxbf16._linear.weight_gradient import X_BLOCKS, QuantizedWeightGradient, WeightGradient
 from jaxbf16._linear.weight_product import WeightProduct
-from jaxbf16._ops.bf16_gemm import Bf16Gemm, numbered
+from jaxbf16._ops.bf16_gemm import Bf16Gemm, Labels
 from jaxbf16._ops.checks import BF16
 from jaxbf16._ops.cuda_gemm import FEW_ROWS
 from jaxbf16._ops.op import Output
-from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Block, Quantized
+from jaxbf16._ops.quantized import BLOCK, COLUMN, ROW, Quantized
+from jaxbf16._ops.sharding.plan import numbered
 from jaxbf16._ops.sharding.types import is_partitioned, mesh_of, shard_count, spec_of
 
 # Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
@@ -47,63 +44,51 @@ class Linear:
     output: Output
 
     def forward(
-        self,
-        x: jax.Array | Quantized | Blocked,
-        w: Weight,
-        for_dx: bool = False,
-        for_dw: bool = False,
+        self, x: jax.Array, w: Weight, for_dx: bool = False, for_dw: bool = False
     ) -> tuple[jax.Array, Saved]:
-        """x can come quantized: `Blocked` if `for_dw`, and else in rows."""
-        recipe, dtype = self.recipe, self.recipe.forward_dtype
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
-        rows, saved_x = (
-            x
-            if isinstance(x, Blocked)
-            else (x, None)
-            if isinstance(x, Quantized)
-            else self._prepared(x, w, for_dw)
-        )
-
-        direct, other = factors(w, recipe, is_partitioned(mesh))
-        w_forward, w_backward = (direct, other) if self.transposed else (other, direct)
-        saved_w: Factor | jax.Array | None = w_backward if for_dx else None
-        if for_dx and recipe.dgrad == "bf16":
-            saved_w = in_bf16(w)
-        return self._product(rows, dtype, w_forward, self.output), Saved(saved_x, saved_w)
+        return self.multiply(self.activation(x, w, for_dw), w, for_dx)
 
     def backward(
-        self, saved: Saved, dy: jax.Array | Blocked, x_type: Any, w_type: Any
+        self, saved: Saved, dy: jax.Array, x_type: Any, w_type: Any
     ) -> tuple[jax.Array | None, jax.Array | None]:
         """dx and dw, each with the dtype and sharding of its operand's type."""
-        recipe, token_ndim = self.recipe, x_type.ndim - w_type.ndim + 1
-        of_dx, of_dw = (
-            Output(like.dtype, spec_of(like), self.output.bf16_sums) for like in (x_type, w_type)
-        )
-        leading = numbered("axis", range(x_type.ndim - 1))
-        x_axes, y_axes = (*leading, "k"), (*leading, "n")
-        w_axes = (*leading[:-token_ndim], *("nk" if self.transposed else "kn"))
+        gradient = self.gradient(saved, dy, x_type.ndim - w_type.ndim + 1)
+        return self.pull_back(saved, gradient, x_type, w_type)
 
-        if isinstance(dy, Blocked):
-            both = dy
-        elif isinstance(saved.x, tuple):
-            both = self._blocked(dy, recipe.gradient_dtype, token_ndim, COLUMN)
-        else:
-            both = None
-        wide: Any = dy  # Only a product that needs it reads this.
-        dx = dw = None
-        if isinstance(saved.x, tuple):
-            assert both
-            contracted = saved.x[0].ndim - w_type.ndim + 1
-            op = QuantizedWeightGradient("xla", of_dw, recipe, contracted, self.transposed)
-            [dw] = op(*saved.x, *both.by_token)
-        elif saved.x is not None and recipe.wgrad == "bf16":
-            [dw] = Bf16Gemm("xla", of_dw, x_axes, y_axes, w_axes)(saved.x, wide.astype(BF16))
-        elif saved.x is not None:
-            [dw] = WeightGradient("xla", of_dw, recipe, token_ndim, self.transposed)(saved.x, wide)
-        if isinstance(saved.w, Factor):
-            dx = self._product(both.rows if both else wide, recipe.gradient_dtype, saved.w, of_dx)
-        elif saved.w is not None:
-            [dx] = Bf16Gemm("xla", of_dx, y_axes, w_axes, x_axes)(wide.astype(BF16), saved.w)
+    # Each pass has two steps, so that a layer can share the first, or fuse it with other work.
+
+    def activation(self, x: jax.Array, w: Weight, for_dw: bool) -> Operand:
+        recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
+        if for_dw and self.keeps_blocks(x, w):
+            op = quantizer(recipe, recipe.forward_dtype, ROW, X_BLOCKS[recipe.wgrad])
+            return in_blocks(op, [x], token_ndim)[0]
+        if for_dw:  # For FP8, each device blocks its own tokens in the backward pass.
+            return Operand(x, x.astype(BF16) if recipe.wgrad == "bf16" else x)
+        if has_few_tokens(x, w):
+            return Operand(x, None)
+        return Operand(quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0], None)
+
+    def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Saved]:
+        on_mesh = is_partitioned(mesh_of(x, w))
+        factor, saved_w = factors(
+            w, self.recipe, transposed=self.transposed, may_be_gathered=on_mesh, for_dx=for_dx
+        )
+        y = self._product(x.for_weight, self.recipe.forward_dtype, factor, self.output)
+        return y, Saved(x.for_dw, saved_w)
+
+    def gradient(self, saved: Saved, dy: jax.Array, token_ndim: int) -> Operand:
+        """dy in the forms that match what was saved."""
+        if not isinstance(saved.x, tuple):
+            return Operand(dy, dy)
+        op = quantizer(self.recipe, self.recipe.gradient_dtype, ROW, COLUMN)
+        [blocked] = in_blocks(op, [dy], token_ndim)
+        return blocked._replace(for_weight=dy) if self.recipe.dgrad == "bf16" else blocked
+
+    def pull_back(
+        self, saved: Saved, dy: Operand, x_type: Any, w_type: Any
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        dw = None if saved.x is None else self._dw(saved.x, dy.for_dw, x_type, w_type)
+        dx = None if saved.w is None else self._dx(dy.for_weight, saved.w, x_type, w_type)
         return dx, dw
 
     def keeps_blocks(self, x: jax.Array, w: Weight) -> bool:
@@ -111,9 +96,11 @@ class Linear:
 
         Automatic shardings are not known yet, so this takes the worst that they could be.
         """
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
-        if self.recipe.wgrad == "bf16" or not (is_partitioned(mesh) or mesh.explicit_axes):
-            return self.recipe.wgrad != "bf16"
+        if self.recipe.wgrad == "bf16":
+            return False
+        mesh = mesh_of(x, w)
+        if not (is_partitioned(mesh) or mesh.explicit_axes):
+            return True
         length = x.shape[-2]
         automatic = math.gcd(length, shard_count(mesh, mesh.auto_axes))
         if x.ndim > len(w.shape):
@@ -121,21 +108,32 @@ class Linear:
         explicit = {*spec_of(jax.typeof(x))[-2], *(self.output.spec or [(), ()])[-2]}
         return length % (BLOCK * automatic * shard_count(mesh, explicit)) == 0
 
-    def _prepared(
-        self, x: jax.Array, w: Weight, for_dw: bool
-    ) -> tuple[Quantized | jax.Array, ByToken | jax.Array | None]:
-        """x for the forward product, and what dw needs of it."""
-        recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
-        if for_dw and self.keeps_blocks(x, w):
-            return self._blocked(x, recipe.forward_dtype, token_ndim, X_BLOCKS[recipe.wgrad])
-        if for_dw:  # For FP8, each device blocks its own tokens in the backward pass.
-            return x, x.astype(BF16) if recipe.wgrad == "bf16" else x
-        if math.prod(x.shape[-token_ndim - 1 : -1]) <= FEW_ROWS:
-            return x, None  # The product quantizes so few tokens as it goes.
-        return quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0], None
+    def _dw(self, x: Any, dy: Any, x_type: Any, w_type: Any) -> jax.Array:
+        """x and dy are both `ByToken`, or both arrays."""
+        recipe, output = self.recipe, self.output.of_gradient(w_type)
+        if isinstance(x, tuple):
+            token_ndim = x[0].ndim - w_type.ndim + 1
+            op = QuantizedWeightGradient("xla", output, recipe, token_ndim, self.transposed)
+            return op(*x, *dy)[0]
+        if recipe.wgrad == "bf16":
+            x_axes, w_axes, y_axes = self._labels(x_type, w_type)
+            return Bf16Gemm("xla", output, x_axes, y_axes, w_axes)(x, dy.astype(BF16))[0]
+        token_ndim = x.ndim - w_type.ndim + 1
+        return WeightGradient("xla", output, recipe, token_ndim, self.transposed)(x, dy)[0]
 
-    def _blocked(self, x: jax.Array, dtype: DTypeLike, token_ndim: int, block: Block) -> Blocked:
-        return in_blocks(quantizer(self.recipe, dtype, ROW, block), [x], token_ndim)[0]
+    def _dx(self, dy: Any, w: Factor | jax.Array, x_type: Any, w_type: Any) -> jax.Array:
+        """dy is an array if w is."""
+        output = self.output.of_gradient(x_type)
+        if isinstance(w, Factor):
+            return self._product(dy, self.recipe.gradient_dtype, w, output)
+        x_axes, w_axes, y_axes = self._labels(x_type, w_type)
+        return Bf16Gemm("xla", output, y_axes, w_axes, x_axes)(dy.astype(BF16), w)[0]
+
+    def _labels(self, x_type: Any, w_type: Any) -> tuple[Labels, Labels, Labels]:
+        """Of the axes of x, w and y."""
+        leading = numbered("axis", range(x_type.ndim - 1))
+        matrix = "nk" if self.transposed else "kn"
+        return (*leading, "k"), (*leading[: w_type.ndim - 2], *matrix), (*leading, "n")
 
     def _product(
         self, x: Quantized | jax.Array, dtype: DTypeLike, w: Factor, output: Output
@@ -144,3 +142,8 @@ class Linear:
         token_ndim = len(x.shape) - len(w.q.shape) + 1
         op = WeightProduct(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, to_rows)
         return op(*jax.tree.leaves((x, w)))[0]
+
+
+def has_few_tokens(x: jax.Array, w: Weight) -> bool:
+    """Then their product quantizes them as it goes."""
+    return math.prod(x.shape[len(w.shape) - 2 : -1]) <= FEW_ROWS

@@ -62,7 +62,7 @@ def ragged_dot(
 
     x, spec = on_mesh_of(x, out_sharding), None
     if out_sharding is not None:
-        mesh = mesh_of(*map(jax.typeof, jax.tree.leaves((x, w))))
+        mesh = mesh_of(x, w)
         spec = check_out_sharding("ragged_dot", out_sharding, (len(x), w.shape[2]), mesh)
     layer = Experts(recipe, Output(dtype, spec))
     return primitive.apply(layer, x, Routed(w, sizes.astype(jnp.int32)))

@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf16._linear.recipe import Recipe, quantizer
-from jaxbf16._linear.weight_product import token_labels
 from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantized import COLUMN, TILE, Block
-from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._ops.sharding.plan import Signature, numbered
 
 X_BLOCKS: dict[str, Block] = {"vector": COLUMN, "tile": TILE}  # For each `Recipe.wgrad` in FP8.
 
@@ -30,8 +29,8 @@ class _OverTokens(Product):
     transposed: bool
 
     @property
-    def tokens(self) -> list[str]:
-        return token_labels(self.token_ndim)
+    def tokens(self) -> tuple[str, ...]:
+        return numbered("token", range(self.token_ndim))
 
     def _in_order(self, of_x: Any, of_dy: Any) -> tuple[Any, Any]:
         return (of_dy, of_x) if self.transposed else (of_x, of_dy)

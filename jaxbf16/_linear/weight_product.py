@@ -13,7 +13,7 @@ from jaxbf16._ops.fp8_gemm import Fp8Gemm
 from jaxbf16._ops.op import Output, Product, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantized import ROW, TILE, Quantized
-from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._ops.sharding.plan import Signature, numbered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class WeightProduct(Product):
     quantizer: Quantize | None
 
     def signature(self) -> Signature:
-        tokens, w = token_labels(self.token_ndim), "kn" if self.swapped else "nk"
+        tokens, w = numbered("token", range(self.token_ndim)), "kn" if self.swapped else "nk"
         x = [[*tokens, "k"]] * (1 if self.quantizer else 2)
         return Signature([*x, w, w], [[*tokens, "n"]], blocked="kn")
 
@@ -72,10 +72,6 @@ class WeightProduct(Product):
         """As `[*batch, N, K]`."""
         w = Quantized(operands[-2].view(self.w_dtype), operands[-1], TILE)
         return w.mT if self.swapped else w
-
-
-def token_labels(token_ndim: int) -> list[str]:
-    return [f"token{i}" for i in range(token_ndim)]
 
 
 def _over_tokens(w: jax.Array, token_ndim: int) -> jax.Array:

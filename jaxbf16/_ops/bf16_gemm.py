@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._ops.checks import BF16, F32, FLOATS, check_array, check_dtype, product_shape
 from jaxbf16._ops.op import Output, Product, Result
-from jaxbf16._ops.sharding.plan import Signature
-from jaxbf16._ops.sharding.types import spec_of
+from jaxbf16._ops.sharding.plan import Signature, numbered
 from jaxbf16._runtime.backends import Backend, check_backend
 
 WORKSPACE_BYTES = 32 << 20  # What cuBLAS's manual recommends for Hopper. It holds split-K parts.
@@ -53,10 +52,6 @@ def bf16_gemm(
     (a, of_a), (b, of_b) = without_broadcast_axes(a), without_broadcast_axes(b)
     labels = (*of_a, "m", "k"), (*of_b, "n", "k"), (*numbered("b", range(len(sizes))), "m", "n")
     return Bf16Gemm(backend, Output(dtype), *labels)(a, b)[0]
-
-
-def numbered(prefix: str, numbers: Sequence[Hashable]) -> Labels:
-    return tuple(f"{prefix}{number}" for number in numbers)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +160,7 @@ def _widened(x: jax.Array) -> jax.Array:
 def _transpose(cotangents: Sequence[Any], a: Any, b: Any, *, op: Bf16Gemm) -> list[Any]:
     if not ad.is_undefined_primal(a):
         return _transpose(cotangents, b, a, op=dataclasses.replace(op, a=op.b, b=op.a))[::-1]
-    output = Output(a.aval.dtype, spec_of(a.aval), op.output.bf16_sums)
+    output = op.output.of_gradient(a.aval)
     cotangent = ad.instantiate_zeros(cotangents[0]).astype(b.dtype)
     return [*Bf16Gemm(op.backend, output, op.out, op.b, op.a)(cotangent, b), None]
 

@@ -137,9 +137,6 @@ class Fp8Gemm(Product):
         return [stacked_product(self._stacked, *self._unpack(*operands))]
 
     def _stacked(self, a: Quantized, b: Quantized, epilogue: Epilogue) -> jax.Array:
-        ours = (
-            cuda_gemm.is_faster(a, b, epilogue)
-            if self.backend == "auto"
-            else self.backend == "cuda"
-        )
-        return (cuda_gemm if ours else cublaslt).fp8_gemm(a, b, epilogue, self.sm_count)
+        ours_is_chosen = self.backend == "auto" and cuda_gemm.is_faster(a, b, epilogue)
+        backend = cuda_gemm if ours_is_chosen or self.backend == "cuda" else cublaslt
+        return backend.fp8_gemm(a, b, epilogue, self.sm_count)

@@ -18,7 +18,7 @@ from jaxbf16._ops.checks import DType
 from jaxbf16._ops.sharding import lowering, sums
 from jaxbf16._ops.sharding.collective import vary_together
 from jaxbf16._ops.sharding.plan import Plan, Planner, Signature
-from jaxbf16._ops.sharding.types import Spec, as_partition_spec, mesh_of, spec_of
+from jaxbf16._ops.sharding.types import Spec, as_partition_spec, mesh_of_types, spec_of
 from jaxbf16._runtime import backends
 from jaxbf16._runtime.backends import Backend
 from jaxbf16._runtime.config import bf16_sums_allowed
@@ -101,6 +101,10 @@ class Output:
     def safe_sum(self) -> bool:
         return sums.needs_safe_sum(self.dtype, self.bf16_sums)
 
+    def of_gradient(self, aval: Any) -> "Output":
+        """That of the product for an operand's gradient, which has the operand's type."""
+        return Output(aval.dtype, spec_of(aval), self.bf16_sums)
+
     def total(self, plan: Plan, part: jax.Array) -> jax.Array:
         """Adds this device's part to the others'. The sum may come in float32."""
         return sums.reduce(part, plan.reduced, plan.scattered, self.safe_sum)
@@ -119,7 +123,7 @@ class Product(Op):
 
 def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:
     results = [jax.ShapeDtypeStruct(*result) for result in op.results(*operands)]
-    mesh = mesh_of(*operands)
+    mesh = mesh_of_types(*operands)
     specs = Planner(op.signature(), operands, results, mesh).result_types(
         list(map(spec_of, operands)), op.output.spec if isinstance(op, Product) else None
     )

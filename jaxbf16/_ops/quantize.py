@@ -3,33 +3,28 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 from jax.interpreters import partial_eval
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbf16._ops.checks import E5M2, FLOATS, FP8S, DType, check_array, check_bool, check_dtype
-from jaxbf16._ops.op import Op, Result
+from jaxbf16._ops.checks import FLOATS, FP8S, check_array, check_bool, check_dtype
+from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantized import (
     BLOCK,
-    COLUMN,
-    COLUMN_MAJOR,
     ROW,
-    ROW_MAJOR,
     Block,
     Quantized,
-    blocking_code,
     check_block,
     offer_transpose,
     scales_shape,
     spread,
 )
+from jaxbf16._ops.quantizing_op import QuantizingOp, drop_unused_layout
 from jaxbf16._ops.sharding.plan import Signature
 from jaxbf16._runtime.backends import Backend, check_backend
 
@@ -81,25 +76,16 @@ def quantize(
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(Op):
-    """Gives values and scales for `row_major`, then for `column_major`, reading x once.
+class Quantize(QuantizingOp):
+    """Its results have x's logical shape.
 
-    Results have x's logical shape. The two differ in how the kernel lays them out in memory.
-    There, the last `row_ndim` axes before the columns count as rows, and no block may span two.
+    In memory, the last `row_ndim` axes before the columns count as rows, and no block may span two.
     """
 
     name = "quantize"
     native_backends = ("cuda",)
 
-    dtype: DType
-    power_of_two: bool
-    row_major: Block | None = None
-    column_major: Block | None = None
     row_ndim: int = 1
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [block for block in (self.row_major, self.column_major) if block]
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         results = self(*operands)
@@ -148,29 +134,12 @@ class Quantize(Op):
         matrices = 1 if self.blocks == [ROW] else math.prod(shape[: -1 - self.row_ndim])
         stacked = [x.reshape(matrices, -1, shape[-1]) for x in operands]
         types = [jax.ShapeDtypeStruct(*result) for result in self.results(*stacked)]
-        layouts = layouts_of(self.row_major, self.column_major)
-        outputs = jax.ffi.ffi_call(
-            target, types, output_layouts=layouts * (len(types) // len(layouts))
-        )(
-            *stacked,
-            row_major=blocking_code(self.row_major),
-            column_major=blocking_code(self.column_major),
-            e5m2=self.dtype == E5M2,
-            power_of_two=self.power_of_two,
-        )
+        layouts = self.layouts * (len(types) // len(self.layouts))
+        call = jax.ffi.ffi_call(target, types, output_layouts=layouts)
+        outputs = call(*stacked, **self.attributes)
         return [
             y.reshape(like.shape) for y, like in zip(outputs, self.results(*operands), strict=True)
         ]
-
-
-def layouts_of(row_major: Block | None, column_major: Block | None) -> list[tuple[int, ...]]:
-    """Of the kernel's values and scales, which are those that the GEMMs read."""
-    layouts: list[tuple[int, ...]] = []
-    if row_major:
-        layouts += [ROW_MAJOR, COLUMN_MAJOR if row_major == ROW else ROW_MAJOR]
-    if column_major:
-        layouts += [COLUMN_MAJOR, ROW_MAJOR if column_major == COLUMN else COLUMN_MAJOR]
-    return layouts
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -201,18 +170,6 @@ def _block_maxima(magnitude: jax.Array, block: Block) -> jax.Array:
     bits = jnp.pad(magnitude.view(jnp.uint32), [(0, 0)] * len(batch) + edges)
     blocks = bits.reshape(*batch, rows, block[0], columns, block[1])
     return lax.bitcast_convert_type(blocks.max(axis=(-3, -1)), jnp.float32)
-
-
-def drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
-    """Under `jax.checkpoint`, each pass needs one layout only."""
-    needed = [any(used)] * len(eqn.invars)
-    if not any(used):
-        return needed, None
-    if any(used[:2]) and any(used[-2:]):
-        return needed, eqn
-    unused, kept = ("column_major", slice(2)) if any(used[:2]) else ("row_major", slice(2, 4))
-    op = dataclasses.replace(eqn.params["op"], **{unused: None})
-    return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[kept])
 
 
 partial_eval.dce_rules[Quantize.primitive] = drop_unused_layout

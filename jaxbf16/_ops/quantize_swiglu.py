@@ -47,7 +47,7 @@ class QuantizeSwiglu(Quantize):
         return [part for term in swiglu_terms(*arrays) for part in self._plain().native(term)]
 
     @classmethod
-    def like(cls, op: Quantize, terms: int) -> "QuantizeSwiglu":
+    def like(cls, op: Quantize, terms: int = 1) -> "QuantizeSwiglu":
         return cls(**vars(op), terms=terms)
 
     def _plain(self) -> Quantize:

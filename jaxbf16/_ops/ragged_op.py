@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbf16._ops.bf16_gemm import numbered
 from jaxbf16._ops.groups import sizes_within
 from jaxbf16._ops.op import Op
-from jaxbf16._ops.sharding.plan import Labels, Plan, Signature
+from jaxbf16._ops.sharding.plan import Labels, Plan, Signature, numbered
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,30 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import partial_eval
 
-from jaxbf16._ops.checks import E5M2, DType
 from jaxbf16._ops.groups import Pieces, group_ends, most_pieces, table_type
 from jaxbf16._ops.op import Result
-from jaxbf16._ops.quantize import Quantize, drop_unused_layout, layouts_of
-from jaxbf16._ops.quantized import BLOCK, Block, blocking_code, scales_shape
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.quantized import BLOCK, Block, scales_shape
+from jaxbf16._ops.quantizing_op import QuantizingOp, drop_unused_layout
 from jaxbf16._ops.ragged_op import RaggedOp, flat_rows
 from jaxbf16._ops.sharding.plan import Labels, Signature
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedQuantize(RaggedOp):
-    """Takes `x[*batch, *examples, M, C]`, and gives values and scales as `Quantize` does.
+class RaggedQuantize(RaggedOp, QuantizingOp):
+    """Takes `x[*batch, *examples, M, C]`.
 
-    Those for `column_major` are of `[*batch, T, C]`, which has each of the `Pieces` of 128 rows in
-    a block of its own. Rows that are in no group count as zeros.
+    The results for `column_major` are of `[*batch, T, C]`, which has each of the `Pieces` of 128
+    rows in a block of its own. Rows that are in no group count as zeros.
     """
 
     name = "ragged_quantize"
     native_backends = ("cuda",)
-
-    dtype: DType
-    power_of_two: bool
-    row_major: Block | None = None
-    column_major: Block | None = None
 
     def signature(self) -> Signature:
         tokens = self.tokens(may_be_sharded=False)
@@ -72,16 +67,8 @@ class RaggedQuantize(RaggedOp):
         _, *results = jax.ffi.ffi_call(
             "jaxbf16_ragged_quantize",
             [table_type(sizes), *types],
-            output_layouts=[(0, 1), *layouts_of(self.row_major, self.column_major)],
-        )(
-            x,
-            sizes,
-            row_major=blocking_code(self.row_major),
-            column_major=blocking_code(self.column_major),
-            e5m2=self.dtype == E5M2,
-            power_of_two=self.power_of_two,
-            rows=np.int64(rows),
-        )
+            output_layouts=[(0, 1), *self.layouts],
+        )(x, sizes, rows=np.int64(rows), **self.attributes)
         return results
 
 

@@ -119,7 +119,7 @@ def vary(x: jax.Array, axes: Sequence[Any]) -> jax.Array:
     missing = set(axes) - varying_axes(x)
     if not missing:
         return x
-    ordered = tuple(axis for axis in mesh_of(jax.typeof(x)).axis_names if axis in missing)
+    ordered = tuple(axis for axis in mesh_of(x).axis_names if axis in missing)
     if sums.needs_safe_sum(x.dtype, bf16_sums_allowed()):
         return Vary(ordered)(x)
     return lax.pcast(x, ordered, to="varying")

@@ -20,7 +20,7 @@ from jaxbf16._ops.sharding.types import (
     NO_MESH,
     MeshAxes,
     as_partition_spec,
-    mesh_of,
+    mesh_of_types,
     shard_count,
 )
 from jaxbf16._runtime import compat
@@ -62,7 +62,7 @@ def lower_sharded(
     context = ctx.module_context.axis_context
     inside_shard_map = not isinstance(context, mlir.ShardingContext)
     # XLA partitions each group of a partly manual mesh by itself, and numbers its devices anew.
-    known = _without_manual_axes(context) if inside_shard_map else mesh_of(*ctx.avals_in)
+    known = _without_manual_axes(context) if inside_shard_map else mesh_of_types(*ctx.avals_in)
     devices = known.size if inside_shard_map else context.num_devices
     whole = context.mesh.abstract_mesh if inside_shard_map else None
     avals_in, avals_out = ctx.avals_in, ctx.avals_out

@@ -1,7 +1,7 @@
 """Decides which mesh axes divide which axes of an op."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh
@@ -10,6 +10,10 @@ from jaxbf16._ops.quantized import BLOCK
 from jaxbf16._ops.sharding.types import MeshAxes, Spec, shard_count
 
 Labels = Sequence[str | None]
+
+
+def numbered(prefix: str, numbers: Iterable[int]) -> tuple[str, ...]:
+    return tuple(f"{prefix}{number}" for number in numbers)
 
 
 class Signature(NamedTuple):
@@ -41,7 +45,7 @@ class Tensor(NamedTuple):
 
     @classmethod
     def of(cls, trailing: Labels, aval: Any) -> "Tensor":
-        declared = [*(f"batch{i}" for i in range(aval.ndim - len(trailing))), *trailing]
+        declared = [*numbered("batch", range(aval.ndim - len(trailing))), *trailing]
         # An axis of size 1 broadcasts, or holds a lone block's scale.
         labels = [
             label if size > 1 else None for label, size in zip(declared, aval.shape, strict=True)

@@ -40,7 +40,12 @@ def spec_of(aval: Any) -> Spec:
     return as_spec(aval.sharding.spec, aval.ndim)
 
 
-def mesh_of(*avals: Any) -> AbstractMesh:
+def mesh_of(*trees: Any) -> AbstractMesh:
+    """That of the first array which is on one, or else the current one."""
+    return mesh_of_types(*map(jax.typeof, jax.tree.leaves(trees)))
+
+
+def mesh_of_types(*avals: Any) -> AbstractMesh:
     meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
     return next((mesh for mesh in meshes if not mesh.empty), NO_MESH)
 
@@ -60,15 +65,14 @@ def is_partitioned(mesh: AbstractMesh) -> bool:
 
 
 def with_spec(x: jax.Array, spec: Spec) -> jax.Array:
-    aval = jax.typeof(x)
-    if spec_of(aval) == spec:
+    if spec_of(jax.typeof(x)) == spec:
         return x
-    return jax.reshard(x, NamedSharding(mesh_of(aval), as_partition_spec(spec)))
+    return jax.reshard(x, NamedSharding(mesh_of(x), as_partition_spec(spec)))
 
 
 def reshape(x: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
     """JAX infers the explicit sharding of only the simplest reshapes."""
-    mesh = mesh_of(jax.typeof(x))
+    mesh = mesh_of(x)
     if x.shape == tuple(shape) or not mesh.explicit_axes:
         return with_spec(x.reshape(shape), spec)
     return lax.reshape(x, shape, out_sharding=NamedSharding(mesh, as_partition_spec(spec)))
@@ -76,11 +80,7 @@ def reshape(x: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
 
 def on_mesh_of(x: jax.Array, sharding: Any) -> jax.Array:
     """An array that is on no mesh joins that of a `NamedSharding`, as it would in `jax.lax`."""
-    if (
-        isinstance(sharding, NamedSharding)
-        and sharding.mesh.explicit_axes
-        and mesh_of(jax.typeof(x)).empty
-    ):
+    if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes and mesh_of(x).empty:
         return jax.device_put(x, sharding.update(spec=PartitionSpec()))
     return x
 
