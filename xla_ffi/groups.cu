@@ -26,6 +26,8 @@ __device__ void ScanInWarp(int count, Term term, Visit visit) {
 
 __global__ void TabulateKernel(Groups table, const int32_t* sizes, int rows, int piece_length) {
   cudaTriggerProgrammaticLaunchCompletion();
+
+  // A warp finds the rows of one example's groups. A last term of `rows` takes in what they leave.
   const int examples = table.examples, groups = table.groups;
   for (int example = threadIdx.x / kWarp; example < examples; example += blockDim.x / kWarp) {
     const int32_t* own = sizes + example * groups;
@@ -38,6 +40,8 @@ __global__ void TabulateKernel(Groups table, const int32_t* sizes, int rows, int
   }
   if (threadIdx.x == 0) table.spans[table.size() - 1] = {};
   __syncthreads();
+
+  // One warp counts the pieces, through all the spans.
   if (threadIdx.x >= kWarp) return;
   const auto pieces = [&](int i) {
     return (table.spans[i].end - table.spans[i].first + piece_length - 1) / piece_length;

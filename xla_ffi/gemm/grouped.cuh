@@ -45,6 +45,8 @@ class RowGroupScheduler {
     const Span span = groups_.spans[found];
     const uint32_t down = (groups_.spans[found + 1].first_piece - span.first_piece) >> paired_;
     rest = job.index - span.first_piece * jobs_per_piece_;
+
+    // The jobs of a piece that pairs leave over come last. The others go in bands.
     const bool left_over = rest >= down * across_;
     uint32_t piece = 2 * down, across = 2 * (rest - down * across_) + blockIdx.x;
     if (!left_over) {
@@ -54,12 +56,12 @@ class RowGroupScheduler {
     }
     const int first = span.first + piece * tile_rows_;
     // The copy engine is slow past the operand's end, so the last tiles start early instead.
-    return {int(per_group_.Divide(found)),
-            min(first, last_row_),
-            int(across * tile_columns_),
-            first,
-            span.end,
-            left_over};
+    return {.batch = int(per_group_.Divide(found)),
+            .row = min(first, last_row_),
+            .column = int(across * tile_columns_),
+            .kept_first = first,
+            .kept_end = span.end,
+            .apart = left_over};
   }
 
   // Calls `visit(first, end)` for the rows that are in no group.

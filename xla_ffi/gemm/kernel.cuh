@@ -1,8 +1,9 @@
 // The blockwise FP8 GEMM: a persistent block whose warps each keep to one job.
 //
-// One or two warpgroups multiply. Of the helper warps after them, one loads the left operand, one
-// for each warpgroup stores results, and one loads the right operand, unless all the rest quantize
-// it.
+// One or two warpgroups multiply. The helper warps come after them, in this order:
+//   - one loads the left operand;
+//   - one for each warpgroup stores its results;
+//   - one loads the right operand, or all the rest quantize it.
 #pragma once
 
 #include "epilogue.cuh"
@@ -41,10 +42,14 @@ template <typename C, typename Scheduler>
 __global__ void __launch_bounds__(C::kThreads, 1)
     Kernel(const __grid_constant__ Arguments<Scheduler> args) {
   static_assert(sizeof(Shared<C>) <= kMostSharedBytes);
+  static_assert(!Scheduler::kGroupsRows || !(C::kCanSkipCopy || C::kCanFinish),
+                "only `StoreRows` stops at the end of a group");
   extern __shared__ __align__(1024) uint8_t memory[];  // The swizzle repeats after 1024 bytes.
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  if constexpr (C::kColumns <= 128)
-    args.head_start.template Prefetch<C::kColumns == 128 ? 128 : 64>();
+  if constexpr (C::kColumns <= 128) {
+    constexpr uint32_t kRowsOfB = C::kColumns == 128 ? 128 : 64;  // The tile has at least these.
+    args.head_start.template Prefetch<kRowsOfB>();
+  }
   const int warp = Uniform(threadIdx.x / kWarp);
   const bool quantizes = C::kCanQuantize && args.source.x.values;
   const bool split = C::kCanSplit && args.split;
@@ -70,13 +75,15 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
   // A wide tile's sums need the registers of the helpers.
   constexpr bool kMovesRegisters = C::kColumns >= 128;
-  constexpr int kHelperRegisters = 40;
-  constexpr int kMathRegisters = (3 * 168 - kHelperRegisters) / 2;
+  constexpr int kRegistersAtLaunch = 168, kHelperRegisters = 40;
+  constexpr int kMathRegisters = (3 * kRegistersAtLaunch - kHelperRegisters) / 2;
+  static_assert(!kMovesRegisters || (C::kWarpgroups == 2 && C::kThreads == 3 * kWarpgroup),
+                "a warpgroup waits forever for registers that none gives up");
 
   if (const int helper = warp - 4 * C::kWarpgroups; helper >= 0) {
     if constexpr (kMovesRegisters) GiveUpRegisters<kHelperRegisters>();
     if (helper == 0) {
-      Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, false);
+      Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, /*shares=*/false);
     } else if (helper <= C::kWarpgroups) {
       if constexpr (Scheduler::kGroupsRows) {
         StoreRows(shared, args.scheduler, args.out_map, args.out, helper - 1);

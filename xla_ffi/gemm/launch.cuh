@@ -8,8 +8,10 @@
 #include "kernel.cuh"
 #include "launch.h"
 
-#define RETURN_IF_FAILED(call) \
-  if (const cudaError_t status = (call); status != cudaSuccess) return status
+#define RETURN_IF_FAILED(call)                                                   \
+  do {                                                                           \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (false)
 
 namespace jaxbf16::gemm {
 
@@ -121,6 +123,7 @@ cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t st
 
 template <int kShape, Type kLeft, Type kRight>
 cudaError_t LaunchShape(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  // The tiles of the weight gradient have no plain kernels.
   if constexpr (kLeft == Type::kE4M3 && kRight == Type::kE4M3 &&
                 (!kShapes[kShape].column_scales || kShapes[kShape].can_quantize())) {
     if (IsPlain(problem, plan)) {

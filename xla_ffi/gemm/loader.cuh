@@ -52,6 +52,7 @@ __device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const Boxes&
         const int32_t corner[] = {k * kBlock, first + own, batch};
         ArriveExpecting(full, bytes);
         if (Scheduler::kGroupsRows && shares && tile.apart) {
+          // The other block has other columns, so this one brings both of its own halves.
           for (int row = first; row < min(first + kRows, side.rows); row += box) {
             const int32_t half[] = {k * kBlock, row, batch};
             ptx::cp_async_bulk_tensor(

@@ -23,6 +23,7 @@ class MainLoop {
  public:
   __device__ MainLoop(Shared<C>& shared, int warpgroup, bool paired)
       : shared_(shared), warpgroup_(warpgroup) {
+    static_assert(sizeof(shared.stages[0]) == C::kStageBytes, "descriptors step through the ring");
     right_ = InUnits(SharedAddress(shared.stages[0].right));
     left_ = right_ - (C::kRows - warpgroup * kSlab) * kBlock / kUnit;
     first_slot_ = Promotion<C>::Locate(shared);
@@ -60,6 +61,7 @@ class MainLoop {
     // Left alone, the warpgroups can fall into step, and then both promote at once. So
     // warpgroup 0's second step follows 1's first, and 1's second follows that.
     constexpr bool kTakesTurns = C::kColumns == 2 * C::kStep;
+    static_assert(!kTakesTurns || C::kWarpgroups == 2);
     if (kTakesTurns && kLast) AwaitTurn(warpgroup_);
     Multiply<kFrom, kWidth>(part, promotion, kFirst && kFrom == 0 ? 0 : never_);
     if (kTakesTurns) GiveTurnIf(kLast != warpgroup_, 1 - warpgroup_);

@@ -67,12 +67,10 @@ double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
 
   const double problem_bytes = p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type));
   const double to_split = kCyclesToSplit + (plan.splits - 1) * sums * 4 * kToSend;
-  const double once =
-      problem_bytes * sums * kToWaitForMemory / (plan.paired && shape.columns == 256 ? 2 : 1) +
-      bytes * kToStore +
-      (plan.paired       ? kCyclesToPair
-       : plan.splits > 1 ? to_split
-                         : 0);
+  const double to_cooperate = plan.paired ? kCyclesToPair : plan.splits > 1 ? to_split : 0;
+  const double to_wait =
+      problem_bytes * sums * kToWaitForMemory / (plan.paired && shape.columns == 256 ? 2 : 1);
+  const double once = to_wait + bytes * kToStore + to_cooperate;
   return Cut(p, plan, multiprocessors).rounds * per_tile + once;
 }
 
@@ -80,6 +78,7 @@ double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
 Plan ChooseForRows(const Problem& p, int multiprocessors) {
   const int spans = std::min(p.groups.grouped_spans(), p.m), mean = p.m / spans;
   const int64_t across = CeilDiv(p.n, kShapes[kWide].columns);
+  // Two waves of wide tiles. A group's last tile is half empty, on average.
   const bool fills_wide =
       p.n > kBlock && (p.m / kBlock + spans / 2) * across >= 2 * multiprocessors;
   Plan plan{mean <= kMostRowsOfSmallGroups ? kSmall : fills_wide ? kWide : kSquare};
@@ -88,10 +87,12 @@ Plan ChooseForRows(const Problem& p, int multiprocessors) {
   return plan;
 }
 
+// An operand in 128x128 blocks goes on the right.
 Plan ChooseForDepth(const Problem& p, int multiprocessors) {
-  const bool b_is_tiled = p.b.blocking == Blocking::kTile,
-             a_is_tiled = p.a.blocking == Blocking::kTile;
-  Plan plan{a_is_tiled || b_is_tiled ? kWide : kWideByColumn, a_is_tiled && !b_is_tiled};
+  const bool a_is_tiled = p.a.blocking == Blocking::kTile;
+  const bool b_is_tiled = p.b.blocking == Blocking::kTile;
+  Plan plan{.shape = a_is_tiled || b_is_tiled ? kWide : kWideByColumn,
+            .swapped = a_is_tiled && !b_is_tiled};
   plan.paired = (plan.swapped ? p.n : p.m) > kBlock && multiprocessors > 1;
   return plan;
 }

@@ -10,6 +10,7 @@ namespace jaxbf16::gemm {
 
 inline constexpr int kSlab = 64;                 // The rows of one wgmma, and so of a warpgroup.
 inline constexpr int kPanelBytes = kSlab * 128;  // Results leave in panels of 128-byte rows.
+inline constexpr int kMostQuantizedRows = 16;    // Of an a that the kernel quantizes itself.
 
 // wgmma's left operand spans a tile's rows, and its right operand the columns. The left one may
 // have a scale for each row at no cost.
@@ -23,7 +24,7 @@ struct Shape {
   constexpr int most_splits() const { return 1 + panels * kPanelBytes / (kSlab * columns * 4); }
   constexpr bool scales_by_wgmma() const { return column_scales && columns > 128; }
   constexpr bool is_plain_only() const { return panels < 2; }  // A float32 square takes two.
-  constexpr bool can_quantize() const { return columns == 16; }
+  constexpr bool can_quantize() const { return columns == kMostQuantizedRows; }
 };
 
 inline constexpr std::array<Shape, 10> kShapes = {{
@@ -39,10 +40,17 @@ inline constexpr std::array<Shape, 10> kShapes = {{
     {128, 64, false, 1, 419},  // The panel that it lacks makes room for a stage.
 }};
 
-// Those that ragged products use.
-inline constexpr int kWide = 0, kSquare = 2, kSmall = 4, kWideByColumn = 5;
+// The first of kShapes that matches. For a constant, finding none is an error of compilation.
+constexpr int FindShape(int rows, int columns, bool column_scales) {
+  for (int i = 0;; ++i) {
+    const Shape& s = kShapes.at(i);
+    if (s.rows == rows && s.columns == columns && s.column_scales == column_scales) return i;
+  }
+}
 
-inline constexpr int kMostQuantizedRows = 16;  // Of an a that the kernel quantizes itself.
+// Those that ragged products use.
+inline constexpr int kWide = FindShape(128, 256, false), kSquare = FindShape(128, 128, false);
+inline constexpr int kSmall = FindShape(64, 64, false), kWideByColumn = FindShape(128, 256, true);
 
 struct Plan {
   int shape;     // In kShapes.

@@ -35,6 +35,7 @@ class ThreadPromotion {
   __device__ explicit ThreadPromotion(FirstSlot first) : first_(first) {}
 
   __device__ void Read(uint32_t offset) {
+    static_assert(C::kColumnScales || C::kRightScales <= 4, "one load brings those of all tiles");
     columns_ = first_.columns + offset;
     rows_ = InShared<float2>(first_.rows + offset);
     if constexpr (!C::kColumnScales) tiles_ = InShared<float4>(columns_);

@@ -47,10 +47,17 @@ struct Config {
 
   static constexpr int kScaleBytes = 4 * (kRows + std::max(kRightScales, 4));
   static constexpr int kStageBytes = (kRows + kColumns) * kBlock;
-  static constexpr int kRingBytes = kMostSharedBytes - kWarpgroups * kPanels * kPanelBytes - 256;
+  static constexpr int kBarrierBytes = 256;  // At most.
+  static constexpr int kRingBytes =
+      kMostSharedBytes - kWarpgroups * kPanels * kPanelBytes - kBarrierBytes;
   static constexpr int kMostStages = 10;  // Deeper rings were no faster.
   static constexpr int kStages =
       std::min(kMostStages, (kRingBytes - kScaleBytes) / (kStageBytes + kScaleBytes));
+
+  static_assert(kRows % kSlab == 0 && kColumns % 16 == 0,
+                "operands, and a pair's halves of the right one, start where the swizzle does");
+  static_assert(kWarpgroups <= 2, "helper warps and numbered barriers are dealt out for two");
+  static_assert(kStages >= 2, "a warp may wait for the next stage before it hands one back");
 };
 
 // A thread reads the scales of its two rows at once, and those of its columns four at a time.

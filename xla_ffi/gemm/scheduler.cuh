@@ -1,7 +1,8 @@
 // Which tiles a thread block computes, and in which order. Each of its warps asks for itself.
 //
 // A scheduler offers `ForEachJob` and `Locate`, and says which axis it groups, if any.
-// blockIdx.y numbers the clusters, and blockIdx.x the blocks of one.
+// blockIdx.y numbers the clusters, and blockIdx.x the blocks of one. The blocks of a pair wait for
+// each other at every stage, so both must get the same jobs: only `Locate` may tell them apart.
 #pragma once
 
 #include <algorithm>
