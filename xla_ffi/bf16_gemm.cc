@@ -43,17 +43,15 @@ ffi::Error Bf16Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::
 }
 
 }  // namespace
-}  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Bf16Gemm, jaxbf16::Bf16Gemm,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // a
-                                  .Arg<xla::ffi::AnyBuffer>()  // b
-                                  .Ret<xla::ffi::AnyBuffer>()  // out
-                                  .Ret<xla::ffi::AnyBuffer>()  // scratch
-                                  .Attr<bool>("a_swapped")
-                                  .Attr<bool>("b_swapped")
-                                  .Attr<bool>("bf16_sums"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16Bf16Gemm, Bf16Gemm,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // a
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Ret<ffi::AnyBuffer>()  // scratch
+                   .Attr<bool>("a_swapped")
+                   .Attr<bool>("b_swapped")
+                   .Attr<bool>("bf16_sums"));
+
+}  // namespace jaxbf16

@@ -83,4 +83,8 @@ inline ffi::Error CheckHopper(std::string_view op, int device) {
                  "; use backend=\"xla\"");
 }
 
+inline ffi::Error CountMultiprocessors(std::string_view op, int device, int& count) {
+  return CheckCuda(op, cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
+}
+
 }  // namespace jaxbf16

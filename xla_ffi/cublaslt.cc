@@ -192,7 +192,7 @@ class PlanCache {
   }
 
  private:
-  using Key = std::array<int64_t, 18>;
+  using Key = std::array<int64_t, 18>;  // `List` reads the first four.
 
   ffi::Error GetHandle(int device, cublasLtHandle_t& handle) {
     if (handles_.count(device) == 0) {

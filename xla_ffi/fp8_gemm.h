@@ -61,9 +61,4 @@ inline ffi::Error TakeAddends(const ffi::RemainingArgs& operands, bool has_bias,
   return ffi::Error::Success();
 }
 
-inline ffi::Error CountMultiprocessors(int device, int& count) {
-  return CheckCuda("fp8_gemm",
-                   cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-}
-
 }  // namespace jaxbf16

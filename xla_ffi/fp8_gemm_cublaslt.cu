@@ -103,11 +103,11 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
   Batched lhs, rhs;
   RETURN_IF_ERROR(Prepare(a, a_scales, a_blocking, workspace, stream, lhs));
   RETURN_IF_ERROR(Prepare(b, b_scales, b_blocking, workspace, stream, rhs));
-  void* aligned;
+  void* aligned;  // Taking nothing aligns the rest, which is cuBLASLt's.
   RETURN_IF_ERROR(Take(workspace, 0, aligned));
 
   int multiprocessors;
-  RETURN_IF_ERROR(CountMultiprocessors(device, multiprocessors));
+  RETURN_IF_ERROR(CountMultiprocessors("fp8_gemm", device, multiprocessors));
   const int32_t sm_target = std::clamp<int64_t>(sm_count, 0, multiprocessors);
 
   // cuBLASLt has no batched form of the blockwise product.
@@ -131,23 +131,21 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
 }
 
 }  // namespace
-}  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8GemmCublaslt, jaxbf16::Fp8Gemm,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // a
-                                  .Arg<xla::ffi::AnyBuffer>()  // a_scales
-                                  .Arg<xla::ffi::AnyBuffer>()  // b
-                                  .Arg<xla::ffi::AnyBuffer>()  // b_scales
-                                  .RemainingArgs()             // addends
-                                  .Ret<xla::ffi::AnyBuffer>()  // out
-                                  .Ret<xla::ffi::AnyBuffer>()  // scratch
-                                  .Attr<jaxbf16::Blocking>("a_blocking")
-                                  .Attr<jaxbf16::Blocking>("b_blocking")
-                                  .Attr<bool>("has_bias")
-                                  .Attr<bool>("accumulates")
-                                  .Attr<bool>("gelu")
-                                  .Attr<int64_t>("sm_count"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16Fp8GemmCublaslt, Fp8Gemm,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // a
+                   .Arg<ffi::AnyBuffer>()  // a_scales
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Arg<ffi::AnyBuffer>()  // b_scales
+                   .RemainingArgs()        // addends
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Ret<ffi::AnyBuffer>()  // scratch
+                   .Attr<Blocking>("a_blocking")
+                   .Attr<Blocking>("b_blocking")
+                   .Attr<bool>("has_bias")
+                   .Attr<bool>("accumulates")
+                   .Attr<bool>("gelu")
+                   .Attr<int64_t>("sm_count"));
+
+}  // namespace jaxbf16

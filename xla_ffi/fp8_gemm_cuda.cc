@@ -29,7 +29,7 @@ ffi::Error Describe(int device, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuff
 
 ffi::Error Run(const gemm::Problem& problem, int64_t sm_count, int device, cudaStream_t stream) {
   int multiprocessors;
-  RETURN_IF_ERROR(CountMultiprocessors(device, multiprocessors));
+  RETURN_IF_ERROR(CountMultiprocessors("fp8_gemm", device, multiprocessors));
   if (sm_count > 0) multiprocessors = std::min<int64_t>(multiprocessors, sm_count);
   return CheckCuda("fp8_gemm",
                    gemm::Launch(problem, gemm::Choose(problem, multiprocessors), stream));
@@ -67,52 +67,42 @@ ffi::Error Fp8GemmQuantizing(cudaStream_t stream, int32_t device, ffi::AnyBuffer
   if (p.m <= gemm::kMostQuantizedRows) {
     p.wide_a = {x.untyped_data(), TypeOf(x.element_type()), power_of_two};
   } else {
-    const quantize::Problem rows{
-        .x = x.untyped_data(),
-        .rows = p.m,
-        .columns = p.k,
-        .padded_rows = p.m,
-        .row_major = {Blocking::kRow, static_cast<uint8_t*>(a->untyped_data()),
-                      a_scales->typed_data<float>()},
-        .power_of_two = power_of_two,
-        .starts_next = true};
+    quantize::Problem rows = quantize::ProblemFor(x, power_of_two);
+    rows.row_major = {Blocking::kRow, static_cast<uint8_t*>(a->untyped_data()),
+                      a_scales->typed_data<float>()};
+    rows.starts_next = true;
     const bool e5m2 = a->element_type() == ffi::F8E5M2;
     RETURN_IF_ERROR(quantize::Launch(rows, p.batch, x.element_type(), e5m2, stream));
     p.a_is_late = true;
   }
-  return Run(p, 0, device, stream);
+  return Run(p, /*sm_count=*/0, device, stream);
 }
 
 }  // namespace
+
+DEFINE_HANDLER(Jaxbf16Fp8GemmCuda, Fp8Gemm,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // a
+                   .Arg<ffi::AnyBuffer>()  // a_scales
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Arg<ffi::AnyBuffer>()  // b_scales
+                   .RemainingArgs()        // addends
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Attr<Blocking>("a_blocking")
+                   .Attr<Blocking>("b_blocking")
+                   .Attr<bool>("has_bias")
+                   .Attr<bool>("accumulates")
+                   .Attr<bool>("gelu")
+                   .Attr<int64_t>("sm_count"));
+
+DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizing, Fp8GemmQuantizing,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // x
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Arg<ffi::AnyBuffer>()  // b_scales
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Ret<ffi::AnyBuffer>()  // a
+                   .Ret<ffi::AnyBuffer>()  // a_scales
+                   .Attr<bool>("power_of_two"));
+
 }  // namespace jaxbf16
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8GemmCuda, jaxbf16::Fp8Gemm,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // a
-                                  .Arg<xla::ffi::AnyBuffer>()  // a_scales
-                                  .Arg<xla::ffi::AnyBuffer>()  // b
-                                  .Arg<xla::ffi::AnyBuffer>()  // b_scales
-                                  .RemainingArgs()             // addends
-                                  .Ret<xla::ffi::AnyBuffer>()  // out
-                                  .Attr<jaxbf16::Blocking>("a_blocking")
-                                  .Attr<jaxbf16::Blocking>("b_blocking")
-                                  .Attr<bool>("has_bias")
-                                  .Attr<bool>("accumulates")
-                                  .Attr<bool>("gelu")
-                                  .Attr<int64_t>("sm_count"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Fp8GemmQuantizing, jaxbf16::Fp8GemmQuantizing,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // x
-                                  .Arg<xla::ffi::AnyBuffer>()  // b
-                                  .Arg<xla::ffi::AnyBuffer>()  // b_scales
-                                  .Ret<xla::ffi::AnyBuffer>()  // out
-                                  .Ret<xla::ffi::AnyBuffer>()  // a
-                                  .Ret<xla::ffi::AnyBuffer>()  // a_scales
-                                  .Attr<bool>("power_of_two"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});

@@ -14,8 +14,8 @@ inline ffi::Error TakeGroups(std::string_view op, ffi::AnyBuffer sizes, int64_t 
   RETURN_IF_ERROR(CheckBuffer(name, sizes, {ffi::S32}, ShapeOf(sizes)));
   const int64_t examples = sizes.dimensions()[0], count = sizes.dimensions()[1];
   const int64_t spans = examples * (count + 1) + 1;
-  if (std::min({examples, count, rows}) < 1 ||
-      std::max(spans, MostPieces(examples, count, rows, kBlock) * kBlock) > kLongestAxis) {
+  if (std::min({examples, count, rows}) < 1 || std::max(rows, spans) > kLongestAxis ||
+      MostPieces(examples, count, rows, kBlock) * kBlock > kLongestAxis) {
     return Invalid(op, ": the rows, with each group padded to 128, must number from 1 to ",
                    kLongestAxis, ", got ", rows, " and group_sizes of shape ",
                    Listed(sizes.dimensions()));

@@ -1,5 +1,4 @@
-// The Python module: it hands out the handlers, and says what they were built with and have
-// planned.
+// The Python module. It hands out the handlers, and reports on the build and on plans.
 #include <cublasLt.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>

@@ -1,13 +1,11 @@
 // The handler of `quantize`: x[G, R, C] gives values and scales for each orientation asked for.
 #include <limits>
 
-#include "blocks.h"
-#include "checks.h"
 #include "handlers.h"
 #include "quantize_kernel.cuh"
 
-namespace jaxbf16 {
-namespace quantize {
+namespace jaxbf16::quantize {
+namespace {
 
 // Four resident blocks keep enough loads in flight while some of them compute.
 template <typename Pair, __nv_fp8_interpretation_t kFormat>
@@ -21,13 +19,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(Pair) == 4 ? 4 : 2)
   Write<kFormat>(p, tile, patch, shared);
 }
 
-}  // namespace quantize
-
-namespace {
+template <__nv_fp8_interpretation_t kFormat>
+auto KernelFor(ffi::DataType input) {
+  if (input == ffi::BF16) return Kernel<__nv_bfloat162, kFormat>;
+  if (input == ffi::F16) return Kernel<__half2, kFormat>;
+  return Kernel<float2, kFormat>;
+}
 
 // Checks the next two results as the values and scales of one orientation.
 ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Shape& shape,
-                      ffi::DataType type, Blocking blocking, quantize::Output& output) {
+                      ffi::DataType type, Blocking blocking, Output& output) {
   if (blocking == Blocking::kNone) return ffi::Error::Success();
   if (blocking != Blocking::kRow && blocking != Blocking::kColumn && blocking != Blocking::kTile) {
     return Invalid("quantize: unknown blocking ", static_cast<int>(blocking));
@@ -45,13 +46,6 @@ ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Sha
   return ffi::Error::Success();
 }
 
-template <__nv_fp8_interpretation_t kFormat>
-auto KernelFor(ffi::DataType input) {
-  if (input == ffi::BF16) return quantize::Kernel<__nv_bfloat162, kFormat>;
-  if (input == ffi::F16) return quantize::Kernel<__half2, kFormat>;
-  return quantize::Kernel<float2, kFormat>;
-}
-
 ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
                     ffi::RemainingRets results, Blocking row_major, Blocking column_major,
                     bool e5m2, bool power_of_two) {
@@ -59,20 +53,25 @@ ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
   RETURN_IF_ERROR(CheckRank("quantize: x", x, 3));
   const Shape shape = ShapeOf(x);
   RETURN_IF_ERROR(CheckBuffer("quantize: x", x, {ffi::BF16, ffi::F16, ffi::F32}, shape));
-  quantize::Problem p{.x = x.untyped_data(),
-                      .rows = shape[1],
-                      .columns = shape[2],
-                      .padded_rows = shape[1],
-                      .power_of_two = power_of_two};
-  RETURN_IF_ERROR(quantize::TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&p}));
-  return quantize::Launch(p, shape[0], x.element_type(), e5m2, stream);
+  Problem p = ProblemFor(x, power_of_two);
+  RETURN_IF_ERROR(TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&p}));
+  return Launch(p, shape[0], x.element_type(), e5m2, stream);
 }
 
 }  // namespace
 
-ffi::Error quantize::TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
-                                 Blocking row_major, Blocking column_major,
-                                 std::initializer_list<Problem*> problems) {
+Problem ProblemFor(ffi::AnyBuffer x, bool power_of_two) {
+  const int64_t rows = x.dimensions()[1];
+  return {.x = x.untyped_data(),
+          .rows = rows,
+          .columns = x.dimensions()[2],
+          .padded_rows = rows,
+          .power_of_two = power_of_two};
+}
+
+ffi::Error TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                       Blocking row_major, Blocking column_major,
+                       std::initializer_list<Problem*> problems) {
   if (column_major == Blocking::kRow) {
     return Invalid("quantize: 1x128 blocks cannot be written column-major");
   }
@@ -88,7 +87,7 @@ ffi::Error quantize::TakeOutputs(const ffi::RemainingRets& results, int64_t matr
   return Invalid("quantize: needs ", next, " results, got ", results.size());
 }
 
-ffi::Error quantize::GridFor(const Problem& p, int64_t matrices, Grid& grid) {
+ffi::Error GridFor(const Problem& p, int64_t matrices, Grid& grid) {
   const int64_t down = CeilDiv(p.padded_rows, kBlock), across = CeilDiv(p.columns, kBlock);
   if (matrices * down * across > std::numeric_limits<int32_t>::max()) {
     return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
@@ -98,8 +97,8 @@ ffi::Error quantize::GridFor(const Problem& p, int64_t matrices, Grid& grid) {
   return ffi::Error::Success();
 }
 
-ffi::Error quantize::Launch(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
-                            cudaStream_t stream) {
+ffi::Error Launch(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
+                  cudaStream_t stream) {
   Grid grid;
   RETURN_IF_ERROR(GridFor(p, matrices, grid));
   const auto kernel = e5m2 ? KernelFor<__NV_E5M2>(input) : KernelFor<__NV_E4M3>(input);
@@ -107,16 +106,13 @@ ffi::Error quantize::Launch(const Problem& p, int64_t matrices, ffi::DataType in
   return CheckCuda("quantize", cudaGetLastError());
 }
 
-}  // namespace jaxbf16
+DEFINE_HANDLER(Jaxbf16Quantize, Quantize,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // x
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Quantize, jaxbf16::Quantize,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .RemainingRets()
-                                  .Attr<jaxbf16::Blocking>("row_major")
-                                  .Attr<jaxbf16::Blocking>("column_major")
-                                  .Attr<bool>("e5m2")
-                                  .Attr<bool>("power_of_two"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+}  // namespace jaxbf16::quantize

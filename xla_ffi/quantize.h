@@ -24,6 +24,9 @@ struct Problem {
   Groups groups;             // If it has spans, each of their pieces is one row of tiles.
 };
 
+// For x[G, R, C], with no groups, and no outputs yet.
+Problem ProblemFor(ffi::AnyBuffer x, bool power_of_two);
+
 // Checks `results` as the values and scales of each orientation, for each problem in turn.
 ffi::Error TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
                        Blocking row_major, Blocking column_major,

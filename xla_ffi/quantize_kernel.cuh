@@ -9,7 +9,8 @@
 
 namespace jaxbf16::quantize {
 
-using namespace fp8;
+using fp8::Encode, fp8::MultiplyFlushed, fp8::Scale, fp8::ScaleFor;
+using fp8::kOctet, fp8::MagnitudeBits, fp8::MaxMagnitude, fp8::Octet, fp8::Widen;
 
 inline constexpr int kPatch = kOctet;
 inline constexpr int kPatches = kBlock / kPatch;  // Along one side of a tile.
@@ -111,7 +112,9 @@ __device__ void EncodePatch(const Octet<Pair> (&patch)[kPatch], Inverse inverse,
 // A thread block's tile, and this thread's patch of it.
 struct Tile {
   int64_t matrix, row_tile, column_tile;
-  int64_t top, read_end, end;  // In x: its first row, and the end of those to read, and to write.
+  // In x: its first row, and the end of those to read, and to write. The ends differ for rows that
+  // are in no group, which count as zeros.
+  int64_t top, read_end, end;
   Grid grid;
 
   __device__ Tile(const Problem& p, Grid grid) : grid(grid) {
@@ -119,14 +122,15 @@ struct Tile {
     matrix = blockIdx.x / tiles, row_tile = tile / grid.across, column_tile = tile % grid.across;
     top = row_tile * kBlock, read_end = end = p.rows;
     if (!p.groups.spans) return;
+    // The grid is for any sizes. Its spare tiles find the last span, which is empty.
     const int found = p.groups.Find(row_tile);
     const Span span = p.groups.spans[found];
     top = span.first + (row_tile - span.first_piece) * kBlock;
     read_end = found < p.groups.grouped_spans() ? span.end : 0, end = span.end;
   }
 
-  // Calls `visit(i, rows...)` with each row of the patch in `arrays`, which are shaped and aligned
-  // like x.
+  // Calls `visit(i, rows...)` with each row of the patch in `arrays`, which are shaped like x.
+  // Only x's alignment is tested, for XLA aligns every buffer to 16 bytes at least.
   template <typename Pair, typename Visit, typename... Arrays>
   __device__ __forceinline__ void Read(const Problem& p, Visit visit,
                                        const Arrays*... arrays) const {
@@ -148,12 +152,12 @@ struct Tile {
 
 // Quantizes the patches of a thread block into the problem's outputs.
 template <__nv_fp8_interpretation_t kFormat, typename Pair>
-__device__ __forceinline__ void Write(const Problem& p, const Tile& place,
+__device__ __forceinline__ void Write(const Problem& p, const Tile& tile,
                                       const Octet<Pair> (&patch)[kPatch], Shared& shared) {
-  const int64_t matrix = place.matrix, row_tile = place.row_tile, column_tile = place.column_tile;
-  const int64_t top = place.top, left = column_tile * kBlock, end = place.end;
+  const int64_t matrix = tile.matrix, row_tile = tile.row_tile, column_tile = tile.column_tile;
+  const int64_t top = tile.top, left = column_tile * kBlock, end = tile.end;
   const int64_t offset = matrix * p.rows * p.columns;
-  const uint32_t row_tiles = place.grid.down, column_tiles = place.grid.across;
+  const uint32_t row_tiles = tile.grid.down, column_tiles = tile.grid.across;
   const int down = threadIdx.x / kPatches, across = threadIdx.x % kPatches;
   const int row = down * kPatch, column = across * kPatch;
 

@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 template <__nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(kThreads, 2)
     Gradients(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
-  __shared__ Shared shared[2];
+  __shared__ Shared shared[2];  // One each, for `Write` does not end with a barrier.
   const Tile tile(of_gate, grid);
   Patch d_gate, d_up;
   const auto differentiate = [&](int i, const Row& gate, const Row& up, const Row& dh) {
@@ -89,13 +89,10 @@ ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer ga
   const Shape shape = ShapeOf(gate);
   RETURN_IF_ERROR(CheckBuffer("swiglu: gate", gate, {ffi::BF16}, shape));
   RETURN_IF_ERROR(CheckBuffer("swiglu: up", up, {ffi::BF16}, shape));
-  Problem first{.x = gate.untyped_data(),
-                .rows = shape[1],
-                .columns = shape[2],
-                .padded_rows = shape[1],
-                .power_of_two = power_of_two};
-  Problem second = first;
-  second.x = up.untyped_data();
+  if (gradient.size() > 1) {
+    return Invalid("swiglu: needs 2 or 3 operands, got ", 2 + gradient.size());
+  }
+  Problem first = ProblemFor(gate, power_of_two), second = ProblemFor(up, power_of_two);
   Grid grid;
   RETURN_IF_ERROR(GridFor(first, shape[0], grid));
 
@@ -117,18 +114,16 @@ ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer ga
 }
 
 }  // namespace
-}  // namespace jaxbf16::quantize
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16QuantizeSwiglu, jaxbf16::quantize::QuantizeSwiglu,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // gate
-                                  .Arg<xla::ffi::AnyBuffer>()  // up
-                                  .RemainingArgs()             // gradient
-                                  .RemainingRets()
-                                  .Attr<jaxbf16::Blocking>("row_major")
-                                  .Attr<jaxbf16::Blocking>("column_major")
-                                  .Attr<bool>("e5m2")
-                                  .Attr<bool>("power_of_two"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16QuantizeSwiglu, QuantizeSwiglu,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // gate
+                   .Arg<ffi::AnyBuffer>()  // up
+                   .RemainingArgs()        // gradient
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two"));
+
+}  // namespace jaxbf16::quantize

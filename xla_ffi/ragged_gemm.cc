@@ -47,7 +47,7 @@ ffi::Error RaggedGemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a,
   p.a = OperandOf(a, a_scales, a_blocking), p.b = OperandOf(b, b_scales, b_blocking);
   p.out.values = out->untyped_data(), p.out.type = TypeOf(out->element_type());
   int multiprocessors;
-  RETURN_IF_ERROR(CountMultiprocessors(device, multiprocessors));
+  RETURN_IF_ERROR(CountMultiprocessors("ragged_dot", device, multiprocessors));
   const gemm::Plan plan = gemm::Choose(p, multiprocessors);
   const int piece = by_depth ? kBlock : gemm::kShapes[plan.shape].rows;
   RETURN_IF_ERROR(CheckCuda("ragged_dot",
@@ -56,21 +56,19 @@ ffi::Error RaggedGemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a,
 }
 
 }  // namespace
-}  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16RaggedGemm, jaxbf16::RaggedGemm,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // a
-                                  .Arg<xla::ffi::AnyBuffer>()  // a_scales
-                                  .Arg<xla::ffi::AnyBuffer>()  // b
-                                  .Arg<xla::ffi::AnyBuffer>()  // b_scales
-                                  .Arg<xla::ffi::AnyBuffer>()  // sizes
-                                  .Ret<xla::ffi::AnyBuffer>()  // out
-                                  .Ret<xla::ffi::AnyBuffer>()  // table
-                                  .Attr<jaxbf16::Blocking>("a_blocking")
-                                  .Attr<jaxbf16::Blocking>("b_blocking")
-                                  .Attr<bool>("by_depth")
-                                  .Attr<int64_t>("rows"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16RaggedGemm, RaggedGemm,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // a
+                   .Arg<ffi::AnyBuffer>()  // a_scales
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Arg<ffi::AnyBuffer>()  // b_scales
+                   .Arg<ffi::AnyBuffer>()  // sizes
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Ret<ffi::AnyBuffer>()  // table
+                   .Attr<Blocking>("a_blocking")
+                   .Attr<Blocking>("b_blocking")
+                   .Attr<bool>("by_depth")
+                   .Attr<int64_t>("rows"));
+
+}  // namespace jaxbf16

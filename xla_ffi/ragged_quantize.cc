@@ -31,19 +31,17 @@ ffi::Error RaggedQuantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
 }
 
 }  // namespace
-}  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16RaggedQuantize, jaxbf16::RaggedQuantize,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // x
-                                  .Arg<xla::ffi::AnyBuffer>()  // sizes
-                                  .Ret<xla::ffi::AnyBuffer>()  // table
-                                  .RemainingRets()
-                                  .Attr<jaxbf16::Blocking>("row_major")
-                                  .Attr<jaxbf16::Blocking>("column_major")
-                                  .Attr<bool>("e5m2")
-                                  .Attr<bool>("power_of_two")
-                                  .Attr<int64_t>("rows"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16RaggedQuantize, RaggedQuantize,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // x
+                   .Arg<ffi::AnyBuffer>()  // sizes
+                   .Ret<ffi::AnyBuffer>()  // table
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two")
+                   .Attr<int64_t>("rows"));
+
+}  // namespace jaxbf16

@@ -56,14 +56,12 @@ ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::Any
 }
 
 }  // namespace
-}  // namespace jaxbf16
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(Jaxbf16Split, jaxbf16::Split,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::PlatformStream<cudaStream_t>>()
-                                  .Ctx<xla::ffi::DeviceOrdinal>()
-                                  .Arg<xla::ffi::AnyBuffer>()  // x
-                                  .Arg<xla::ffi::AnyBuffer>()  // ranks
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Attr<int32_t>("nranks"),
-                              {xla::ffi::Traits::kCmdBufferCompatible});
+DEFINE_HANDLER(Jaxbf16Split, Split,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // x
+                   .Arg<ffi::AnyBuffer>()  // ranks
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Attr<int32_t>("nranks"));
+
+}  // namespace jaxbf16
