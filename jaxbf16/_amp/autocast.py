@@ -20,6 +20,8 @@ from jaxbf16._runtime.warn import warn_once
 
 Fn = TypeVar("Fn", bound=Callable[..., Any])
 
+_ARRAY = object()  # Stands for a result, whose tracer must not outlive the trace.
+
 
 def autocast(
     fn: Fn,
@@ -78,24 +80,26 @@ def _interpret(
     leaves, structure = jax.tree.flatten(arguments)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if is_array(leaf)}
     returned: list[Any] = []
-    changed: dict[str, Any] = {}
+    changed: list[str] = []
 
     def on_arrays(traced: dict[int, Any]) -> list[Any]:
         own = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
         before = purity.by_path(own)
         result = fn(*own[0], **own[1])
-        returned[:] = jax.tree.flatten(result)
-        changed.update(purity.unreturned_changes(before, own, result))
-        return [*filter(is_array, returned[0]), *changed.values()]
+        changes = purity.unreturned_changes(before, own, result)
+        outputs, output_structure = jax.tree.flatten(result)
+        returned[:] = [_ARRAY if is_array(y) else y for y in outputs], output_structure
+        changed[:] = changes
+        return [*filter(is_array, outputs), *changes.values()]
 
     traced = jax.make_jaxpr(on_arrays)(arrays)
     if changed:
-        purity.check_nothing_is_lost(traced.jaxpr, arguments, list(changed))
+        purity.check_nothing_is_lost(traced.jaxpr, arguments, changed)
     values = [parameters[i] if i < len(parameters) else Value.given(x) for i, x in arrays.items()]
     results = iter(as_declared(Interpreter(precision).run(traced, values), traced.jaxpr.outvars))
     outputs, output_structure = returned
     return output_structure.unflatten(
-        jnp.asarray(next(results)) if is_array(y) else y for y in outputs
+        jnp.asarray(next(results)) if y is _ARRAY else y for y in outputs
     )
 
 

@@ -15,11 +15,13 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
 from jaxbf16._amp import policy
-from jaxbf16._amp.values import Run, Value, as_declared, run_as_declared, through
+from jaxbf16._amp.values import Run, Value, as_declared, emptied, run_as_declared, through
 
 
 def in_custom_jvp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
     types = [atom.aval for atom in eqn.invars]
+    # An FP8 product has no transpose, so a weight is an ordinary operand in the derivative.
+    plain = [dataclasses.replace(value, leaf=None) for value in emptied(values)]
 
     def with_rule(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
         def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -29,8 +31,6 @@ def in_custom_jvp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
                 of, at = _varying_only(eqn, primals, moving)
                 return jax.jvp(of, [at], [moving])[1]
 
-            # An FP8 product has no transpose, so a weight is an ordinary operand here.
-            plain = (dataclasses.replace(value, leaf=None) for value in values)
             inputs = [*map(Value.holding, plain, primals), *map(Value, moving.values())]
             moved = _call(run, derivative, (types, {i: types[i] for i in moving}), inputs)
             results = custom(*primals)
@@ -46,6 +46,7 @@ def in_custom_jvp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
 def in_custom_vjp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
     """Results keep their declared dtypes, on which the two passes must agree."""
     types = [atom.aval for atom in eqn.invars]
+    like, dtypes = emptied(values), [value.dtype for value in values]
 
     def forward(*primals: Any) -> tuple[list[Any], _Pullback]:
         moving = [i for i, primal in enumerate(primals) if primal.perturbed]
@@ -55,7 +56,7 @@ def in_custom_vjp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
             return jax.vjp(of, at)
 
         traced, (_, pullback) = jax.make_jaxpr(linearized, return_shape=True)(*types)
-        results = run(traced, [v.holding(p.value) for v, p in zip(values, primals, strict=True)])
+        results = run(traced, [v.holding(p.value) for v, p in zip(like, primals, strict=True)])
         count = len(eqn.outvars)
         declared = jax.tree.structure(pullback), tuple(traced.out_avals[count:])
         kept = _Pullback([result.array for result in results[count:]], declared)
@@ -78,11 +79,9 @@ def in_custom_vjp(run: Run, eqn: Any, values: list[Value]) -> list[Value]:
 
         inputs = list(map(Value, [*kept.leaves, *floats.values()]))
         pulled = _call(run, pull, (kept_types, floats), inputs)
-        return tuple(pulled[i].to(v.dtype) if i in pulled else None for i, v in enumerate(values))
+        return tuple(pulled[i].to(own) if i in pulled else None for i, own in enumerate(dtypes))
 
-    custom = jax.custom_vjp(
-        functools.partial(run_as_declared, run, eqn.params["call_jaxpr"], values)
-    )
+    custom = jax.custom_vjp(functools.partial(run_as_declared, run, eqn.params["call_jaxpr"], like))
     custom.defvjp(forward, backward, symbolic_zeros=True)
     return list(map(Value, custom(*(value.array for value in values))))
 

@@ -104,6 +104,11 @@ def refilled(like: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
     return list(map(Value.holding, like, arrays, jax.tree.unflatten(form, arrays[len(like) :])))
 
 
+def emptied(values: Sequence[Value]) -> list[Value]:
+    """For `refilled`, and with no tracer: these can outlive their trace, as in a custom rule."""
+    return [value.holding(None, jax.tree.map(lambda _: 0, value.stored)) for value in values]
+
+
 def decoded(values: Sequence[Value]) -> list[Value]:
     return [value.holding(value.array) for value in values]
 
@@ -119,11 +124,13 @@ def through(
     values: Sequence[Value],
 ) -> list[Value]:
     """Calls `transform(body)`, which sees arrays only, and keeps what is known of the values."""
-    results: list[Value] = []
+    of_operands = emptied(values)
+    of_results: list[Value] = []
 
     def on_arrays(*arrays: Any) -> list[Any]:
-        results[:] = body(refilled(values, arrays))
+        results = body(refilled(of_operands, arrays))
+        of_results[:] = emptied(results)
         return arrays_of(results)
 
     arrays = transform(on_arrays)(*arrays_of(values))
-    return refilled(results, arrays)
+    return refilled(of_results, arrays)
