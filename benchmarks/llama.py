@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from case import normal
+from case import Sizes, normal
 from jax import Array
 
 import jaxbf16
@@ -39,6 +39,15 @@ def random_params(width: int, hidden: int, seed: int = 0) -> Params:
         + (len(shape) == 1)
         for i, (name, shape) in enumerate(named)
     }
+
+
+def inputs(sizes: Sizes, blocks: int = 1) -> tuple[list[Params], Array, Array, int]:
+    """The blocks' parameters, x, a like dy, and the FLOPs of both passes without attention."""
+    length, hidden, width = sizes(4096, 14336, 4096)
+    width = max(width, HEAD_DIM)
+    params = [random_params(width, hidden, seed) for seed in range(blocks)]
+    x, dy = (normal(seed, (2, length, width)) for seed in (100, 101))
+    return params, x, dy, 6 * 2 * length * sum(w.size for w in jax.tree.leaves(params))
 
 
 def block(

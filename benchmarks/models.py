@@ -1,4 +1,4 @@
-"""The suites that run unmodified models under `autocast(fp8=...)`."""
+"""The suites that run unmodified models under `autocast`."""
 
 import functools
 from collections.abc import Iterator
@@ -42,11 +42,19 @@ class Block(nnx.Module):
         return x + linear("down", jax.nn.silu(linear("gate", normed)) * linear("up", normed))
 
 
-def training(sizes: Sizes) -> Iterator[Case]:
-    length, hidden, width = sizes(4096, 14336, 4096)
-    params = llama.random_params(max(width, llama.HEAD_DIM), hidden)
-    x, dy = (normal(seed, (2, length, len(params["out"]))) for seed in (10, 11))
-    flops = 6 * 2 * length * sum(w.size for w in params.values())  # Attention is not counted.
+def bf16_training(sizes: Sizes) -> Iterator[Case]:
+    [params], x, dy, flops = llama.inputs(sizes)
+    sets = [(params, x.astype(jnp.float32), dy.astype(jnp.float32))]
+    ways = {"bf16 by hand": llama.by_hand_in_bf16, "autocast": jaxbf16.autocast(llama.block)}
+    contenders = [
+        jitted(name, functools.partial(forward_and_backward, fn), sets, flops)
+        for name, fn in ways.items()
+    ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN / 2)
+
+
+def fp8_training(sizes: Sizes) -> Iterator[Case]:
+    [params], x, dy, flops = llama.inputs(sizes)
     ways: dict[str, tuple[Any, Any]] = {
         "matmul by hand": (functools.partial(llama.block, linear=jaxbf16.matmul), params),
         "NNX under autocast": (in_fp8(Block.__call__), Block(params)),

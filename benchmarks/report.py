@@ -1,5 +1,6 @@
-"""Results as a table and as a plot."""
+"""Results as a table, as JSON and as a plot."""
 
+import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 from tabulate import tabulate
+
+import jaxbf16
 
 
 class Row(NamedTuple):
@@ -43,6 +46,19 @@ def table(rows: Sequence[Row]) -> str:
             mean = statistics.geometric_mean(row.relative for row in own)
             lines.append(["geometric mean", name, None, None, None, mean, None])
     return tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1%", ".4g", ".3f", ".0f"))
+
+
+def write_results(suites: dict[str, list[Row]], setting: str, path: Path) -> None:
+    tables = {suite: [row._asdict() for row in rows] for suite, rows in suites.items()}
+    record = {"setting": setting, "jaxbf16": jaxbf16.__version__, "suites": tables}
+    path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def read_results(path: Path) -> tuple[dict[str, list[Row]], str]:
+    """The suites and the setting that `write_results` was given."""
+    record = json.loads(path.read_bytes())
+    suites = {suite: [Row(**row) for row in rows] for suite, rows in record["suites"].items()}
+    return suites, record["setting"]
 
 
 def plot(suites: dict[str, list[Row]], title: str, path: Path) -> None:

@@ -1,13 +1,12 @@
 """Times jaxbf16 against its baselines, and writes JSON and a plot."""
 
 import argparse
-import json
 from pathlib import Path
 
 import jax
 from case import Case, Load, Sizes
-from cases import SUITES
-from report import Row, plot, table
+from report import Row, plot, table, write_results
+from suites import SUITES
 from timer import time_bursts, time_sustained
 
 import jaxbf16
@@ -63,13 +62,9 @@ def main() -> None:
         for name, rows in tables.items():
             print(f"\n{name}\n{table(rows)}", flush=True)
         results |= tables
+        # After each suite, so that an interrupted run keeps what it has measured.
+        write_results(results, title, arguments.out / "results.json")
 
-    record = {
-        "setting": title,
-        "jaxbf16": jaxbf16.__version__,
-        "suites": {suite: [row._asdict() for row in rows] for suite, rows in results.items()},
-    }
-    (arguments.out / "results.json").write_text(json.dumps(record, indent=2) + "\n")
     plot(results, title, arguments.out / "results.png")
     print(f"\nWrote results.json and results.png in {arguments.out}")
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import llama
 import optax
-from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, normal, peak_memory
+from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, peak_memory
 from timer import Contender
 
-from jaxbf16 import Recipe
+from jaxbf16 import Recipe, matmul
 
 BLOCKS = 4
 
@@ -22,29 +22,20 @@ WAYS: dict[str, Callable[[llama.Params, jax.Array], jax.Array]] = {
 }
 
 
-def inputs(sizes: Sizes, blocks: int) -> tuple[list[llama.Params], jax.Array, int]:
-    """Parameters, an activation, and the FLOPs of both passes. Attention is not counted."""
-    length, hidden, width = sizes(4096, 14336, 4096)
-    width = max(width, llama.HEAD_DIM)
-    params = [llama.random_params(width, hidden, seed) for seed in range(blocks)]
-    flops = 6 * 2 * length * sum(w.size for w in jax.tree.leaves(params))
-    return params, normal(100, (2, length, width)), flops
-
-
 def block(sizes: Sizes) -> Iterator[Case]:
-    [params], x, flops = inputs(sizes, 1)
-    sets = [(params, x, normal(101, x.shape))]
+    [params], x, dy, flops = llama.inputs(sizes)
+    ways = WAYS | {"FP8 without swiglu": functools.partial(llama.block, linear=matmul)}
     contenders = [
-        jitted(name, functools.partial(forward_and_backward, fn), sets, flops)
-        for name, fn in WAYS.items()
+        jitted(name, functools.partial(forward_and_backward, fn), [(params, x, dy)], flops)
+        for name, fn in ways.items()
     ]
     yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
 
 
 def step(sizes: Sizes) -> Iterator[Case]:
     """Both passes and AdamW. The contenders take turns to train one model."""
-    params, x, flops = inputs(sizes, BLOCKS)
-    optimizer, target = optax.adamw(1e-6), normal(101, x.shape)
+    params, x, target, flops = llama.inputs(sizes, BLOCKS)
+    optimizer = optax.adamw(1e-6)
     state = [params, optimizer.init(params)]
 
     def contender(name: str, fn: Callable[..., jax.Array]) -> Contender:

@@ -1,0 +1,36 @@
+"""Every suite by its name. Each yields cases."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import bandwidth
+import experts
+import gemms
+import layers
+import models
+import steps
+from case import Case, Sizes
+
+SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
+    "large_gemm": gemms.large,
+    "small_gemm": gemms.small,
+    "gradient_gemm": gemms.gradient,
+    "auto": gemms.auto,
+    "epilogues": gemms.epilogues,
+    "decoding": gemms.decoding,
+    "cublaslt_call": gemms.cublaslt_call,
+    "quantize": bandwidth.quantize,
+    "split": bandwidth.split,
+    "matmul": functools.partial(layers.matmul, layers.LINEAR_SHAPES),
+    "narrow_matmul": functools.partial(layers.matmul, layers.NARROW_SHAPES),
+    "grouped_gemm": experts.gemm,
+    "experts": experts.layer,
+    "expert_decoding": experts.decoding,
+    "bf16_gemm": layers.bf16_gemm,
+    "autocast": models.bf16_training,
+    "fp8_autocast": models.fp8_training,
+    "fp8_decoding": models.decoding,
+    "block": steps.block,
+    "step": steps.step,
+    "clipping": bandwidth.clipping,
+}
