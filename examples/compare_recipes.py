@@ -16,25 +16,39 @@ import jax
 import numpy as np
 from lm.batches import cut_batches
 from lm.mesh import Shards, make_mesh
-from lm.model import Model, bf16_linear, fp8_linear, init_params
+from lm.model import Model, bf16_linear, count_parameters, fp8_linear
 from lm.presets import Sizes, choose_attention, choose_head_dim
 from lm.report import check_plot_path
 from lm.text import read_standard_library
 from lm.training import Run, train
 from matplotlib.figure import Figure
+from tabulate import tabulate
 
 from jaxbf16 import Recipe
 
 SIZES = Sizes(steps=2000, width=1024, layers=8, batch=16, seq_len=512)
 RECIPES = {"FP8": Recipe(), 'FP8, wgrad="tile"': Recipe(wgrad="tile")}
-SMOOTHING = 40  # A curve is the mean over this part of the run.
+TOLERANCE = 0.0025  # Of bf16's held-out loss.
+WINDOWS = 40  # A curve is a running mean, over a window of which the run holds so many.
+
+
+def compare(runs: Sequence[Run]) -> str:
+    """A table of held-out losses. The first two runs are those in bf16."""
+    gaps = [run.held_out_loss / runs[0].held_out_loss - 1 for run in runs]
+    bounds = {f"within {TOLERANCE:.2%}": TOLERANCE, "within bf16's spread": abs(gaps[1])}
+    rows = []
+    for i, (run, gap) in enumerate(zip(runs, gaps, strict=True)):
+        verdicts = ["yes" if abs(gap) <= bound else "no" for bound in bounds.values()]
+        rows.append([run.name, run.held_out_loss, gap, *(verdicts if i > 1 else ["", ""])])
+    headers = ["run", "held-out loss", "over bf16", *bounds]
+    return tabulate(rows, headers, floatfmt=("", ".4f", "+.2%"))
 
 
 def plot(runs: Sequence[Run], title: str) -> Figure:
     figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
     figure.suptitle(title)
     losses, gaps = figure.subplots(1, 2)
-    window = max(1, len(runs[0].losses) // SMOOTHING)
+    window = max(1, len(runs[0].losses) // WINDOWS)
     curves = [np.convolve(run.losses, np.ones(window) / window, "valid") for run in runs]
     steps = np.arange(window, window + len(curves[0]))
     for run, curve in zip(runs, curves, strict=True):
@@ -67,18 +81,15 @@ def main(argv: list[str] | None = None) -> None:
 
     run = functools.partial(train, model=model, batches=batches, steps=sizes.steps)
     with jax.set_mesh(make_mesh(Shards(1, 1), [device])):
-        shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), model))
+        parameters = count_parameters(model)
         runs = [run("bf16", bf16_linear, seed=0), run("bf16, other weights", bf16_linear, seed=1)]
         runs += [
             run(name, functools.partial(fp8_linear, recipe=r), seed=0)
             for name, r in RECIPES.items()
         ]
 
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
     print(title := f"{parameters:,} parameters, {len(corpus.text):,} bytes of {corpus.name}")
-    for own in runs:
-        gap = own.held_out_loss / runs[0].held_out_loss - 1
-        print(f"{own.name:20} held-out loss {own.held_out_loss:.4f} ({gap:+.2%})")
+    print(compare(runs))
     plot(runs, title).savefig(path)
     print(f"Saved the loss curves to {path}")
 

@@ -25,7 +25,7 @@ from jax.sharding import Mesh
 from lm.batches import Batches, cut_batches
 from lm.cluster import check_processes_agree, join_cluster
 from lm.mesh import AUTOMATIC, Shards, choose_shards, make_mesh, parse_mesh, simulate_cpu_devices
-from lm.model import Model, bf16_linear, fp8_linear, init_params
+from lm.model import Model, bf16_linear, count_parameters, fp8_linear
 from lm.presets import (
     Sizes,
     check_divisible,
@@ -132,8 +132,7 @@ def describe_devices(shards: Shards) -> str:
 
 
 def describe(corpus: Corpus, batches: Batches, model: Model, sizes: Sizes) -> str:
-    shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), model))
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(shapes))
+    parameters = count_parameters(model)
     skipped = f"; skipped as hidden or not text: {corpus.skipped}" if corpus.skipped else ""
     experts = f"{model.experts} experts, " if model.experts else ""
     repeats = ""

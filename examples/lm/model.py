@@ -105,6 +105,11 @@ def init_params(key: Array, model: Model) -> Params:
     return shard_weights(params)
 
 
+def count_parameters(model: Model) -> int:
+    shapes = jax.eval_shape(lambda: init_params(jax.random.key(0), model))
+    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
+
+
 def predict(params: Params, tokens: Array, model: Model, linear: Linear) -> Array:
     """Float32 logits `[batch, seq_len, 256]` of the byte after each of `tokens[batch, seq_len]`."""
     return _logits_and_imbalance(params, tokens, model, linear)[0]
