@@ -10,6 +10,7 @@ WIDE = """
     classifier.weight layers.3.router layers.3.mlp.router.layer.weight layers.1.moe.gate.kernel
     model.layers.3.mlp.gate.weight model.layers.0.block_sparse_moe.gate.weight
     model.layers.0.mlp.shared_expert_gate.weight params.MoeBlock_0.gate.kernel
+    cache.layers_0.attention.k layers.0.attention.cached_key.value
 """
 NARROW = """
     model.layers.0.mlp.gate_proj.weight gate layers.0.gate layers.0.mlp.gate mlp.gate.kernel
@@ -18,11 +19,12 @@ NARROW = """
     encoder.layer.0.attention.output.dense.weight layers.0.output.kernel Head_0.query.kernel
     model.layers.3.mlp.shared_experts.up_proj.weight layers.1.moe.experts.0.gate.kernel
     layers.1.moe.gate_proj.kernel text_embedder.layers.0.mlp.up.weight member.weight w 0.weight
+    cache_proj.weight
 """
 
 
 @pytest.mark.parametrize("path", WIDE.split())
-def test_embeddings_heads_and_routers_are_skipped(path):
+def test_embeddings_heads_routers_and_caches_are_skipped(path):
     assert is_skipped_by_default(path)
 
 

@@ -136,6 +136,7 @@ def test_only_the_two_products_are_kept_wide_and_x_is_kept_once(rng):
     assert of_tokens == [((256, 384), E4M3), *[((384, 512), BF16)] * 2, ((512, 384), E4M3)]
     text = lowered_for_cuda(functools.partial(passes, swiglu), *args)
     assert len(custom_calls(text, "quantize_swiglu")) == 2
+    assert len(custom_calls(text, "quantize(")) == 5  # x, dy and the three weights, once each.
 
 
 def test_saveable_keeps_the_products(rng):

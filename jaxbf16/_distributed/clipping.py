@@ -46,9 +46,8 @@ def clip_by_global_norm(
     A tree under the limit is unchanged, bit for bit. Finite gradients are clipped however large
     they are. One inf or NaN makes every float leaf NaN, which `optax.apply_if_finite` then sees.
     """
-    if not isinstance(max_norm, int | float | np.number | np.ndarray | jax.Array) or np.ndim(
-        max_norm
-    ):
+    is_numeric = isinstance(max_norm, int | float | np.number | np.ndarray | jax.Array)
+    if not is_numeric or np.ndim(max_norm):
         raise TypeError(f"clip_by_global_norm: max_norm must be a number, got {max_norm!r}")
     if not isinstance(max_norm, jax.core.Tracer) and not float(max_norm) >= 0:
         raise ValueError(f"clip_by_global_norm: max_norm must be 0 or more, got {max_norm}")
@@ -88,13 +87,12 @@ def _widened(leaf: Any) -> jax.Array:
 def _norm_and_unit(op: str, tree: Any, sharded_over: Any) -> tuple[jax.Array, jax.Array]:
     """The norm of `tree * unit`, and the unit: 1, unless the squares would overflow."""
     groups: dict[tuple[MeshAxes, MeshAxes], list[jax.Array]] = collections.defaultdict(list)
-    for leaf, given in zip(
-        jax.tree.leaves(tree), _axes_by_leaf(op, tree, sharded_over), strict=True
-    ):
+    axes_by_leaf = _axes_by_leaf(op, tree, sharded_over)
+    for leaf, given in zip(jax.tree.leaves(tree), axes_by_leaf, strict=True):
         if _is_inexact(leaf):
             size = jnp.abs(_widened(leaf))
             varying = varying_axes(size)
-            typed = tuple(a for a in mesh_of(jax.typeof(size)).axis_names if a in varying)
+            typed = tuple(a for a in mesh_of(size).axis_names if a in varying)
             summed = typed if given is None else given
             groups[summed, tuple(a for a in typed if a not in summed)].append(size)
 
@@ -112,7 +110,7 @@ def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
     """Finishes sums of one shape together, where XLA would launch a kernel for each."""
 
     def partial_sums(x: jax.Array) -> jax.Array:
-        if is_partitioned(mesh_of(jax.typeof(x))):  # Longer parts could be sharded differently.
+        if is_partitioned(mesh_of(x)):  # Longer parts could be sharded differently.
             return jnp.sum(x**2)
         if x.size <= SMALL:
             return x**2

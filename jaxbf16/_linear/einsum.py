@@ -9,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from opt_einsum.parser import parse_einsum_input
 
 from jaxbf16._linear.dot_general import WeightLike, check_weight, contract
-from jaxbf16._linear.products import Weight
+from jaxbf16._linear.factors import Weight
 from jaxbf16._linear.recipe import DEFAULT_RECIPE, Recipe
 from jaxbf16._ops.checks import FLOATS, check_array
 from jaxbf16._ops.sharding.types import as_partition_spec, check_out_sharding, mesh_of, on_mesh_of
