@@ -35,7 +35,7 @@ def test_four_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
     losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", capsys.readouterr().out)]
     assert len(losses) == 4
     assert max(losses) < 4  # Guessing gives 5.5.
-    assert losses[1] != losses[0] != losses[2]
+    assert len(set(losses)) > 2  # Both the seed and the recipes have an effect.
     assert losses[2:] == pytest.approx([losses[0]] * 2, rel=0.03)
     assert plot.read_bytes().startswith(b"\x89PNG")
 

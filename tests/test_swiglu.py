@@ -139,6 +139,15 @@ def test_only_the_two_products_are_kept_wide_and_x_is_kept_once(rng):
     assert len(custom_calls(text, "quantize(")) == 5  # x, dy and the three weights, once each.
 
 
+def test_under_checkpoint_each_pass_writes_one_layout_of_the_hidden_activation(kernel_backend, rng):
+    args, recipe = operands(rng, (2, 128)), Recipe(backend=kernel_backend)
+    fn = functools.partial(passes, jax.checkpoint(functools.partial(swiglu, recipe=recipe)))
+    check(jax.jit(fn)(*args), expected_passes(*args, recipe))
+    ops = [eqn.params.get("op") for eqn in equations(jax.make_jaxpr(fn)(*args).jaxpr)]
+    of_hidden = [op.blocks for op in ops if isinstance(op, QuantizeSwiglu) and op.terms == 1]
+    assert of_hidden == [[ROW], [COLUMN]]
+
+
 def test_saveable_keeps_the_products(rng):
     def products(policy):
         loss = jax.checkpoint(lambda *args: jnp.sin(swiglu(*args)).sum(), policy=policy)

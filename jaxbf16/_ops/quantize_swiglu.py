@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import partial_eval
 
 from jaxbf16._ops.checks import BF16, F32
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.quantizing_op import drop_unused_layout
 from jaxbf16._ops.sharding.plan import Signature
 
 
@@ -52,3 +54,6 @@ class QuantizeSwiglu(Quantize):
 
     def _plain(self) -> Quantize:
         return Quantize(**{name: value for name, value in vars(self).items() if name != "terms"})
+
+
+partial_eval.dce_rules[QuantizeSwiglu.primitive] = drop_unused_layout

@@ -50,11 +50,14 @@ class QuantizingOp(Op):
 
 def drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, each pass needs one layout only."""
-    needed = [any(used)] * len(eqn.invars)
+    op, needed = eqn.params["op"], [any(used)] * len(eqn.invars)
     if not any(used):
         return needed, None
-    if any(used[:2]) and any(used[-2:]):
+    # For each array that is quantized, the values and scales of one layout precede the other's.
+    layouts = [i // 2 % len(op.blocks) for i in range(len(used))]
+    wanted = {layout for layout, is_used in zip(layouts, used, strict=True) if is_used}
+    if len(wanted) == len(op.blocks):
         return needed, eqn
-    unused, kept = ("column_major", slice(2)) if any(used[:2]) else ("row_major", slice(2, 4))
-    op = dataclasses.replace(eqn.params["op"], **{unused: None})
-    return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[kept])
+    op = dataclasses.replace(op, **{"column_major" if 0 in wanted else "row_major": None})
+    kept = [v for v, layout in zip(eqn.outvars, layouts, strict=True) if layout in wanted]
+    return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=kept)
