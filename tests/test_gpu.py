@@ -167,6 +167,20 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
         ("quantize", [((1, 8, 8), np.int32)], [((1,), F32)], QUANTIZE, "x must have a dtype in"),
         ("quantize", [((1, 8, 8), F32)], [((1, 8, 8), E4M3)], QUANTIZE, "needs 2 results, got 1"),
         (
+            "quantize_swiglu",
+            [((1, 8, 8), BF16)] * 4,
+            [((1, 8, 8), E4M3), ((1, 8, 1), F32)],
+            QUANTIZE,
+            "needs 2 or 3 operands, got 4",
+        ),
+        (
+            "ragged_quantize",
+            [((1, 8, 8), BF16), ((1, 2), np.int32)],
+            [((4, 3), np.int32), ((1, 8, 8), E4M3), ((1, 8, 1), F32)],
+            QUANTIZE | {"rows": np.int64(2**63 - 1)},
+            "must number from 1 to",
+        ),
+        (
             "split",
             [((1, 2, 8), F32), ((1,), np.int32)],
             [((1, 2, 8), F32)],
