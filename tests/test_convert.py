@@ -18,6 +18,7 @@ WIDE = {
     "layers.2.input_layernorm.weight": (128,),
     "layers.2.self_attn.q_norm.weight": (4, 32),
     "layers.2.mlp.gate_proj.bias": (256,),
+    "block.0.DenseReluDense.wo.weight": (128, 128),
 }
 
 
@@ -68,9 +69,43 @@ def test_skipping(tmp_path, source, capsys, option):
     assert "warning" not in capsys.readouterr().err
 
 
-def test_other_files_come_along_but_no_other_weights(tmp_path, source):
+@pytest.mark.parametrize(
+    ("extra", "config", "options", "warning"),
+    [
+        ("mlp.experts.down_proj", {}, [], "67% of the model stays wide: it is stacked experts"),
+        ("block_sparse_moe.input_linear.weight", {}, [], "it is stacked experts"),
+        ("conv.weight", {}, ["--skip=gate-proj"], "'gate-proj' matches no tensor"),
+        ("conv.weight", {"model_type": "gpt2"}, [], "use w, not w.mT"),
+        ("conv.weight", {"model_type": "falcon"}, [], "Transformers misreads falcon"),
+        ("conv.weight", None, [], "has no config.json"),
+    ],
+)
+def test_warnings(tmp_path, tensors, capsys, extra, config, options, warning):
+    stack = np.stack([tensors[ALIGNED]] * 2)
+    write_folder(tmp_path / "wide", {ALIGNED: tensors[ALIGNED], extra: stack}, config=config)
+    assert convert(tmp_path / "wide", tmp_path / "fp8", *options) == 0
+    assert re.search(f"warning: .*{warning}", capsys.readouterr().err)
+    assert_same_bits(load_checkpoint(tmp_path / "fp8")[extra], stack)
+
+
+def test_a_config_that_stays_in_the_destination_is_brought_up_to_date(tmp_path, source):
+    convert(source, tmp_path / "fp8")
+    (source / "config.json").unlink()
+    assert convert(source, tmp_path / "fp8", "--overwrite", "--skip-ragged") == 0
+    assert RAGGED.removesuffix(".weight") in (tmp_path / "fp8" / "config.json").read_text()
+
+
+def test_paths_that_no_shell_expanded(tmp_path, source, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert convert("~/wide", "~/fp8") == 0
+    assert set(contents(tmp_path / "fp8")) == {"config.json", "model.safetensors"}
+
+
+def test_other_files_come_along_but_no_other_weights(tmp_path, source, capsys):
     kept = ["LICENSE", "tokenizer.model", "templates/tools.jinja"]
-    for name in [*kept, "pytorch_model.bin", "original/consolidated.00.pth", ".git/HEAD"]:
+    weights = ["pytorch_model.bin", "model.fp16.safetensors", "original/consolidated.00.pth"]
+    for name in [*kept, *weights, ".git/HEAD"]:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
     (tmp_path / "blob").write_text("tokenizer.json")
@@ -79,6 +114,7 @@ def test_other_files_come_along_but_no_other_weights(tmp_path, source):
     assert convert(source, result) == convert(source, result, "--overwrite") == 0
     files = {file.relative_to(result).as_posix() for file in result.rglob("*") if file.is_file()}
     assert files == {*kept, "tokenizer.json", "config.json", "model.safetensors"}
+    assert set(re.findall(r"(\S+) holds weights", capsys.readouterr().out)) == set(weights)
     (tmp_path / "blob").unlink()
     assert all((result / name).read_text() == name for name in [*kept, "tokenizer.json"])
 

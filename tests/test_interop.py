@@ -25,6 +25,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+MOE = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
 
 
 def random_model(model_type="llama", **settings):
@@ -91,6 +92,32 @@ def read_by_transformers(tmp_path, monkeypatch):
 
 def test_transformers_reads_what_we_write(tmp_path, read_by_transformers):
     assert_same_weights(load_checkpoint(tmp_path / "ours"), read_by_transformers.state_dict(), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "options"),
+    [
+        ("qwen3_moe", MOE, []),
+        ("qwen3_moe", MOE, ["--skip=experts"]),
+        ("mixtral", {"num_local_experts": 2}, ["--skip=experts"]),
+        ("granitemoe", {"num_local_experts": 2}, []),  # its experts are stored stacked
+    ],
+)
+def test_transformers_expects_fp8_just_where_we_write_it(
+    tmp_path, monkeypatch, model_type, settings, options
+):
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    pytest.importorskip("accelerate")
+    # Without a GPU it would dequantize, and then never read the list of wide layers.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    random_model(model_type, **settings).save_pretrained(tmp_path / "wide")
+    assert command_line(["convert", str(tmp_path / "wide"), str(tmp_path / "ours"), *options]) == 0
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "ours", output_loading_info=True
+    )
+    assert any(x.dtype == torch.float8_e4m3fn for x in model.parameters())
+    assert not any(report.values())
 
 
 def test_we_read_what_transformers_quantizes(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import os
 import tracemalloc
 
 import jax
@@ -226,6 +227,42 @@ def test_missing_parts(tmp_path, q):
     (tmp_path / INDEX).unlink()
     with pytest.raises(FileNotFoundError, match=f"nor {INDEX}. It has {first.name}"):
         load_checkpoint(tmp_path)
+
+
+def test_a_file_of_any_name_is_the_checkpoint_if_it_is_whole(tmp_path):
+    write_file(tmp_path / "unet.safetensors", {"x": np.ones(2, F32)})
+    (tmp_path / "._unet.safetensors").write_bytes(b"from macOS")
+    assert list(load_checkpoint(tmp_path)) == ["x"]
+    (tmp_path / "unet.safetensors").rename(tmp_path / "unet-00001-of-00003.safetensors")
+    with pytest.raises(FileNotFoundError, match=f"nor {INDEX}. It has unet-00001-of-00003"):
+        load_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", INDEX, "unet.safetensors"])
+def test_links_that_were_copied_without_the_cache(tmp_path, name):
+    (tmp_path / name).symlink_to("../../blobs/1a2b")
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(FileNotFoundError, match=f"{name} is a link to .*1a2b.*cp -rL"):
+            load_checkpoint(path)
+
+
+def test_a_save_during_a_load_does_not_mix_two_checkpoints(tmp_path, monkeypatch):
+    old = write_folder(tmp_path / "old", dict.fromkeys("ab", np.zeros(2, F32)))
+    new = write_folder(tmp_path / "new", dict.fromkeys("ab", np.ones(2, F32)))
+    os.utime(old / "model.safetensors", (0, 0))
+
+    def replace_the_file(x):
+        (new / "model.safetensors").replace(old / "model.safetensors")
+        return x
+
+    monkeypatch.setattr(jax, "device_put", replace_the_file)
+    with pytest.raises(OSError, match=r"'b' in \S*model.safetensors: the file changed"):
+        load_checkpoint(old)
+
+
+def test_loading_while_tracing(tmp_path, q):
+    write_folder(tmp_path, {WEIGHT: q.values, SCALE: q.scales})
+    assert_same_quantized(jax.jit(lambda: load_checkpoint(tmp_path))()[WEIGHT], q)
 
 
 @pytest.mark.parametrize(

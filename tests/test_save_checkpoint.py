@@ -85,6 +85,22 @@ def test_the_config_describes_the_tensors(tmp_path, rng):
     assert read_config(tmp_path / "copy")["quantization_config"]["ignored_layers"] == []
 
 
+def test_the_config_lists_a_layers_experts_where_all_are_wide(tmp_path, rng):
+    q, matrix = random_quantized(rng, (8, 8), TILE), np.ones((8, 8), F32)
+    tensors = {"0.experts.0.weight": matrix, "1.experts.0.weight": matrix, "1.experts.1.weight": q}
+    save_checkpoint(tmp_path, tensors, config={})
+    wide = read_config(tmp_path)["quantization_config"]["modules_to_not_convert"]
+    assert wide == ["0.experts", "0.experts.0", "1.experts.0", "lm_head"]
+
+
+def test_saving_one_shard_leaves_the_models_config(tmp_path, rng, small_shards):
+    tensors = {"up.weight": random_quantized(rng, (130, 8), TILE), **model(1, 1)}
+    save_checkpoint(tmp_path, tensors, config={})
+    config = read_config(tmp_path)
+    save_checkpoint(tmp_path / "model-00002-of-00002.safetensors", model(1, 2))
+    assert (load_checkpoint(tmp_path)["0.weight"][0], read_config(tmp_path)) == (2, config)
+
+
 def test_shards_keep_each_scale_with_its_weight(tmp_path, rng, small_shards):
     tensors = {f"{i}.weight": random_quantized(rng, (130, 8), TILE) for i in range(3)}
     save_checkpoint(tmp_path, tensors)
@@ -113,6 +129,13 @@ def test_a_save_removes_stale_shards_and_nothing_else(tmp_path, small_shards, be
     assert len(contents(tmp_path)) == len(others) + after + (after > 1)
 
 
+def test_the_new_file_is_not_taken_for_a_stale_one_by_another_spelling(tmp_path):
+    save_checkpoint(tmp_path, model(1, 1))
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"0.weight": "./model.safetensors"}}))
+    save_checkpoint(tmp_path, model(1, 2))
+    assert summary(tmp_path) == [2]
+
+
 @pytest.mark.parametrize(("before", "after"), SIZES)
 def test_an_interruption_at_any_step_leaves_a_whole_checkpoint(
     tmp_path, monkeypatch, small_shards, before, after
@@ -132,7 +155,7 @@ def test_an_interruption_at_any_step_leaves_a_whole_checkpoint(
         for owner, name in [(os, "replace"), (os, "fsync"), (writer, "write_tensors")]:
             patch.setattr(owner, name, wrap(getattr(owner, name)))
 
-    outcomes = []
+    outcomes, early_configs = [], 0
     for step in itertools.count():
         folder = tmp_path / str(step)
         save_checkpoint(folder, model(before, 1), config={"version": 1})
@@ -149,10 +172,12 @@ def test_an_interruption_at_any_step_leaves_a_whole_checkpoint(
             assert (summary(folder), read_config(folder)) == ([2] * after, {"version": 2})
         killed = tmp_path / f"killed{step}"
         assert summary(killed) == summary(folder)
+        early_configs += read_config(killed) != read_config(folder)
         save_checkpoint(killed, model(1, 3))
         assert set(contents(killed)) == {"config.json", "model.safetensors"}
     assert len(outcomes) > 4
     assert all(outcomes[:-1])
+    assert early_configs == 1  # between the last two renames
 
 
 def test_links_into_a_cache_are_replaced_and_not_written_through(tmp_path):

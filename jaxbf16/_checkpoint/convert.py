@@ -1,33 +1,33 @@
 """`python -m jaxbf16 convert`: quantizes a model's folder, one tensor at a time."""
 
 import argparse
-import math
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from jaxbf16._amp.skip import is_skipped_by_default
-from jaxbf16._checkpoint.folder import CONFIG, SUFFIX, find_config, read_json
+from jaxbf16._checkpoint.folder import CONFIG, INDEX, find_config, read_json
 from jaxbf16._checkpoint.load import survey
 from jaxbf16._checkpoint.save import to_host
+from jaxbf16._checkpoint.selection import (
+    caveats_of_config,
+    caveats_of_weights,
+    choose_weights,
+    is_ragged,
+)
 from jaxbf16._checkpoint.tensor_file import Stored
 from jaxbf16._checkpoint.writer import Group, is_one_file, write_checkpoint
-from jaxbf16._ops.checks import FLOATS
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.quantize import quantize
-from jaxbf16._ops.quantized import BLOCK, TILE, Quantized
+from jaxbf16._ops.quantized import TILE, Quantized
 
-# Matrices that no matmul reads: per-head norms, and T5's table of position biases.
-_NOT_LINEAR = re.compile(r"(norm|_bias)\.weight$")
 _WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx|onnx_data)$")
-# Transformers builds these from Conv1D modules, which have no FP8 form there.
-_TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,22 +47,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def convert(
     source: Path, destination: Path, *, skip: str | None, skip_ragged: bool, overwrite: bool
 ) -> None:
+    source, destination = source.expanduser(), destination.expanduser()
     tensors = _wide_tensors(source)
     _check_destination(source, destination, overwrite)
-    chosen = _choose_weights(tensors, skip, skip_ragged)
-    config_file = find_config(source)
-    config = read_json(config_file) if config_file else None
-    if config is None:
-        _warn(f"{source} has no {CONFIG}, without which only load_checkpoint reads the result")
-    elif config.get("model_type") in _TRANSPOSED_MODELS:
-        _warn(f"{config['model_type']} stores weights [in, out], and they stay so: use w, not w.mT")
-    if ragged := [x for x in chosen.values() if _is_ragged(x)]:
-        _warn(
-            f"{len(ragged)} of {len(chosen)} weights are ragged, such as {ragged[0].name} "
-            f"{ragged[0].shape}: a width is not a multiple of {BLOCK}. jaxbf16 reads them exactly, "
-            "but Transformers may misread or refuse them. --skip-ragged leaves them unquantized."
-        )
-    other_files = _list_other_files(source, destination)
+    chosen = choose_weights(tensors, skip, skip_ragged)
+    config = _read_config(source)
+    for caveat in (*caveats_of_config(config), *caveats_of_weights(tensors, chosen, skip)):
+        print(f"warning: {caveat}", file=sys.stderr)
+    if config is None:  # one that stays in the destination must describe the new weights
+        config = _read_config(destination)
+    other_files = _list_other_files(source, destination, {x.file for x in tensors.values()})
     write_checkpoint(destination, _convert_each(tensors, chosen), config)
     for file in other_files:
         (destination / file).parent.mkdir(parents=True, exist_ok=True)
@@ -74,8 +68,8 @@ def convert(
     )
 
 
-def _warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _read_config(path: Path) -> dict[str, Any] | None:
+    return read_json(file) if (file := find_config(path)) else None
 
 
 def _wide_tensors(source: Path) -> dict[str, Stored]:
@@ -101,36 +95,6 @@ def _check_destination(source: Path, destination: Path, overwrite: bool) -> None
         raise ValueError(f"{destination} is not empty; --overwrite replaces the model in it")
 
 
-def _is_ragged(weight: Stored) -> bool:
-    return any(side % BLOCK for side in weight.shape)
-
-
-def _choose_weights(
-    tensors: Mapping[str, Stored], skip: str | None, skip_ragged: bool
-) -> dict[str, Stored]:
-    try:
-        skipped = [_NOT_LINEAR, *([re.compile(skip)] if skip else [])]
-    except re.error as error:
-        raise ValueError(f"--skip {skip!r} is not a regular expression: {error}") from None
-    candidates = {
-        name: x
-        for name, x in tensors.items()
-        if x.dtype in FLOATS
-        and not is_skipped_by_default(name)
-        and not any(pattern.search(name) for pattern in skipped)
-        and not (skip_ragged and _is_ragged(x))
-    }
-    if stacked := [x for name, x in candidates.items() if len(x.shape) > 2 and "expert" in name]:
-        _warn(f"stacked experts, such as {stacked[0].name}, have no fixed layout and stay wide")
-    chosen = {n: x for n, x in candidates.items() if len(x.shape) == 2 and n.endswith(".weight")}
-    if not chosen:
-        raise ValueError(
-            f"none of the {len(tensors)} tensors is left to quantize: that takes a matrix named "
-            "<module>.weight, which is not an embedding, a head or a router, and is not skipped"
-        )
-    return chosen
-
-
 @jax.jit
 def _quantize_and_measure(weight: jax.Array) -> tuple[Quantized, jax.Array]:
     quantized, wide = quantize(weight, TILE), weight.astype(jnp.float32)
@@ -140,25 +104,24 @@ def _quantize_and_measure(weight: jax.Array) -> tuple[Quantized, jax.Array]:
 
 
 def _convert_each(tensors: Mapping[str, Stored], chosen: Mapping[str, Stored]) -> Iterator[Group]:
-    sizes = {name: math.prod(x.shape) * x.dtype.itemsize for name, x in tensors.items()}
-    width = max(map(len, tensors))
-    with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, desc="converting") as progress:
+    total, width = sum(x.nbytes for x in tensors.values()), max(map(len, tensors))
+    with tqdm(total=total, unit="B", unit_scale=True, desc="converting") as progress:
         for name, stored in tensors.items():
             row = f"{name:<{width}}  {' x '.join(map(str, stored.shape)):<15}"
             if name in chosen:
                 quantized, error = _quantize_and_measure(stored.read())
                 if not jnp.isfinite(quantized.scales).all():
                     raise ValueError(f"{stored} holds inf or NaN")
-                progress.write(f"{row}error {error:.2%}{'  ragged' if _is_ragged(stored) else ''}")
+                progress.write(f"{row}error {error:.2%}{'  ragged' if is_ragged(stored) else ''}")
                 yield to_host(name, quantized)
             else:
                 if len(stored.shape) > 1:
                     progress.write(f"{row}stays {stored.dtype}")
                 yield {name: stored.read()}
-            progress.update(sizes[name])
+            progress.update(stored.nbytes)
 
 
-def _list_other_files(source: Path, destination: Path) -> list[Path]:
+def _list_other_files(source: Path, destination: Path, converted: Collection[Path]) -> list[Path]:
     """The tokenizer, licence and so on, but no hidden folder and no other copy of the weights."""
     files = []
     for file in sorted(source.rglob("*")):
@@ -167,10 +130,11 @@ def _list_other_files(source: Path, destination: Path) -> list[Path]:
         in_destination = any(
             (source / folder).resolve() == destination.resolve() for folder in relative.parents
         )
-        if not file.is_file() or hidden or in_destination or relative == Path(CONFIG):
+        rewritten = file in converted or str(relative) in (CONFIG, INDEX)
+        if not file.is_file() or hidden or in_destination or rewritten:
             continue
-        if not _WEIGHT_FILE.search(file.name.removesuffix(".index.json")):
-            files.append(relative)
-        elif not (file.parent == source and file.name.startswith("model") and SUFFIX in file.name):
+        if _WEIGHT_FILE.search(file.name.removesuffix(".index.json")):
             print(f"{relative} holds weights, and is not copied")
+        else:
+            files.append(relative)
     return files

@@ -1,6 +1,7 @@
 """The files of a checkpoint: their names, and which of them a reader takes."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
 SHARD = re.compile(r"model-\d+-of-\d+(-\d+)?\.safetensors")
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-\d+")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def read_index(index: Path) -> dict[str, str]:
     for name, file in weight_map.items():
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{index} puts {name!r} in {file!r}, which is no file of its folder")
-    return weight_map
+    return {name: os.path.normpath(file) for name, file in weight_map.items()}
 
 
 def find_config(path: Path) -> Path | None:
@@ -44,7 +46,7 @@ def find_config(path: Path) -> Path | None:
 
 
 def find_tensors(path: Path) -> dict[str, Stored]:
-    if path.is_file():
+    if _is_file(path):
         return list_tensors(path)
     if not path.is_dir():
         raise FileNotFoundError(
@@ -52,15 +54,25 @@ def find_tensors(path: Path) -> dict[str, Stored]:
             "huggingface_hub.snapshot_download gives the folder of a model on the hub."
         )
     # Transformers too takes the single file where there are both. Saving relies on this order.
-    if (path / SINGLE).is_file():
+    if _is_file(path / SINGLE):
         return list_tensors(path / SINGLE)
-    if (path / INDEX).is_file():
+    if _is_file(path / INDEX):
         return _find_in_shards(path / INDEX)
-    names = sorted(file.name for file in path.glob(f"*{SUFFIX}") if file.is_file())
-    if len(names) == 1 and not SHARD.fullmatch(names[0]):
+    # On other systems' disks, macOS puts a hidden "._name" beside each file.
+    names = sorted(file.name for file in path.glob(f"[!.]*{SUFFIX}") if _is_file(file))
+    if len(names) == 1 and not _ONE_OF_SEVERAL.search(names[0]):
         return list_tensors(path / names[0])
     found = f"It has {', '.join(names)}" if names else f"Only {SUFFIX} files can be read"
     raise FileNotFoundError(f"{path} has neither {SINGLE} nor {INDEX}. {found}.")
+
+
+def _is_file(path: Path) -> bool:
+    if path.is_symlink() and not path.exists():
+        raise FileNotFoundError(
+            f"{path} is a link to {path.readlink()}, which is missing. "
+            "To copy a model out of the hub's cache, use `cp -rL`."
+        )
+    return path.is_file()
 
 
 def _find_in_shards(index: Path) -> dict[str, Stored]:
@@ -69,7 +81,7 @@ def _find_in_shards(index: Path) -> dict[str, Stored]:
     for name, shard in read_index(index).items():
         file = index.parent / shard
         if shard not in shards:
-            if not file.is_file():
+            if not _is_file(file):
                 raise FileNotFoundError(f"{file} is missing; {index.name} puts {name!r} in it")
             shards[shard] = list_tensors(file)
         if name not in shards[shard]:

@@ -1,7 +1,6 @@
 """`load_checkpoint`: checks all of a checkpoint's headers, then places one tensor at a time."""
 
 import difflib
-import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from jaxbf16._checkpoint.model_config import unsupported_scheme
 from jaxbf16._checkpoint.scales import Pair, pair_with_scales, read_scales
 from jaxbf16._ops.checks import FP8S
 from jaxbf16._ops.quantized import TILE, Quantized
+from jaxbf16._ops.sharding.types import as_axes, shard_count
 
 
 def load_checkpoint(
@@ -34,8 +34,9 @@ def load_checkpoint(
     Raises:
         FileNotFoundError: The checkpoint or one of its shards is missing.
         ValueError: It is damaged, or is quantized otherwise than in 128x128 blocks of FP8.
+        OSError: Another program replaced it meanwhile.
     """
-    pairs = survey(Path(path))
+    pairs = survey(Path(path).expanduser())
     shardings = {} if shardings is None else shardings
     _check_shardings(shardings, pairs)
     return {name: _load(pair, shardings.get(name)) for name, pair in pairs.items()}
@@ -43,7 +44,6 @@ def load_checkpoint(
 
 def survey(path: Path) -> dict[str, Pair]:
     """What a checkpoint holds. This finds every fault, and reads no tensor."""
-    path = path.expanduser()
     tensors = find_tensors(path)
     config = find_config(path)
     if config and (scheme := unsupported_scheme(read_json(config))):
@@ -101,13 +101,10 @@ def _place(
         else:
             array = jax.make_array_from_callback(shape, sharding, read)
     # Transfers are asynchronous, and each holds its host copy until it ends.
-    return array.block_until_ready()
+    return jax.block_until_ready(array)
 
 
 def _where_it_divides(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
-    def count(axes: Any) -> int:
-        return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(axes))
-
-    parts = zip(sharding.spec, shape, strict=False)
-    spec = PartitionSpec(*(None if size % count(axes) else axes for axes, size in parts))
-    return sharding.update(spec=spec)
+    mesh, parts = sharding.mesh.abstract_mesh, zip(sharding.spec, shape, strict=False)
+    entries = (None if size % shard_count(mesh, as_axes(axes)) else axes for axes, size in parts)
+    return sharding.update(spec=PartitionSpec(*entries))

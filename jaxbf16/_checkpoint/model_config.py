@@ -41,10 +41,7 @@ def describe_quantization(
                 f"{name!r} is {stored[name].dtype}, but readers of a config.json take FP8 weights "
                 f"to be {E4M3}. Quantize to that, or save to a place without a config."
             )
-    # Readers expect FP8 in every linear layer that is not listed, even in a tied head.
-    matrices = [name for name, x in stored.items() if x.ndim >= 2]
-    modules = {name.rpartition(".")[0] for name in matrices} | {"lm_head"}
-    wide = sorted(modules - {module for name in quantized for module in _parents(name)} - {""})
+    wide = _wide_modules([name for name, x in stored.items() if x.ndim >= 2], quantized)
     described[KEY] = {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -56,8 +53,16 @@ def describe_quantization(
     return described
 
 
-def _parents(name: str) -> list[str]:
-    return [name[:end] for end, letter in enumerate(name) if letter == "."]
+def _wide_modules(matrices: list[str], quantized: list[str]) -> list[str]:
+    """Readers expect FP8 in every linear layer that is not listed, even in a tied head."""
+    modules = {name.rpartition(".")[0] for name in matrices if "." in name} | {"lm_head"}
+    # Transformers holds all of a layer's experts in one module, and looks only for that one's name.
+    modules |= {module for module in _parents(matrices) if module.endswith(("experts", "moe"))}
+    return sorted(modules - _parents(quantized))
+
+
+def _parents(names: list[str]) -> set[str]:
+    return {name[:end] for name in names for end, letter in enumerate(name) if letter == "."}
 
 
 def _unsupported_block(block: Any) -> str | None:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxbf16._checkpoint.folder import find_config, read_json
+from jaxbf16._checkpoint.folder import SHARD, find_config, read_json
 from jaxbf16._checkpoint.scales import scale_names, weight_of_scale
 from jaxbf16._checkpoint.tensor_file import DTYPES
 from jaxbf16._checkpoint.writer import Group, write_checkpoint
@@ -42,7 +42,9 @@ def save_checkpoint(
     """
     path = Path(path).expanduser()
     _check_tensors(tensors)
-    model_config = _check_config(find_config(path) if config is None else config)
+    if config is None and not SHARD.fullmatch(path.name):  # one shard cannot speak for the model
+        config = find_config(path)
+    model_config = _check_config(config)
     groups = (to_host(name, tensor) for name, tensor in tensors.items())
     if not any(map(_spans_processes, jax.tree.leaves(dict(tensors)))):
         write_checkpoint(path, groups, model_config)
@@ -100,9 +102,10 @@ def _check_tensors(tensors: Any) -> None:
             if taken := [scale for scale in scale_names(name) if scale in tensors]:
                 raise ValueError(f"{what} needs the name {taken[0]!r} for its scale")
         elif not isinstance(tensor, jax.Array | np.ndarray | np.generic):
+            is_nested = isinstance(tensor, Mapping | list | tuple)
+            hint = '; flatten a nested tree, with its keys joined by "."' if is_nested else ""
             raise TypeError(
-                f"{what} must be an array or a Quantized, got {type(tensor).__name__}; "
-                'flatten a nested tree, with its keys joined by "."'
+                f"{what} must be an array or a Quantized, got {type(tensor).__name__}{hint}"
             )
         elif tensor.dtype in FP8S:
             raise TypeError(f"{what} is FP8 without scales; pass a Quantized")

@@ -6,10 +6,11 @@ whole file twice, so tensors are read from the offsets in the header.
 
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,18 +42,28 @@ class Stored:
     dtype: DType
     shape: tuple[int, ...]
     offset: int
+    version: tuple[int, int]  # of the file, when its header was read
 
     def __str__(self) -> str:
         return f"{self.name!r} in {self.file}"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, index: Any = ...) -> np.ndarray:
         """Copies a part, and touches no other. A view would change, or crash, with the file."""
         if 0 in self.shape:
             return np.zeros(self.shape, self.dtype)[index]
-        return np.array(np.memmap(self.file, self.dtype, "r", self.offset, self.shape)[index])
+        with self.file.open("rb") as stream:
+            if _version(stream) != self.version:  # or else two checkpoints would be mixed
+                raise OSError(f"cannot read {self}: the file changed during the load")
+            return np.array(np.memmap(stream, self.dtype, "r", self.offset, self.shape)[index])
 
 
 def list_tensors(file: Path) -> dict[str, Stored]:
+    with file.open("rb") as stream:
+        version = _version(stream)
     try:
         with safetensors.safe_open(file, "numpy"):
             pass
@@ -63,8 +74,8 @@ def list_tensors(file: Path) -> dict[str, Stored]:
     for name, entry in entries.items():
         if entry["dtype"] not in DTYPES:
             raise ValueError(f"{name!r} in {file} has the unsupported dtype {entry['dtype']}")
-        offset = start + entry["data_offsets"][0]
-        tensors[name] = Stored(file, name, DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
+        dtype, shape = DTYPES[entry["dtype"]], tuple(entry["shape"])
+        tensors[name] = Stored(file, name, dtype, shape, start + entry["data_offsets"][0], version)
     return tensors
 
 
@@ -79,6 +90,11 @@ def write_tensors(file: Path, tensors: Mapping[str, np.ndarray]) -> None:
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {file}: {error}") from None
     file.chmod(usual_mode)  # safetensors leaves it readable by its owner alone
+
+
+def _version(stream: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_header(file: Path) -> tuple[int, dict[str, Any]]:

@@ -113,7 +113,8 @@ def _write_index(staging: Path, shards: Mapping[Path, Shapes], folder: Path) -> 
 
 def _publish(staging: Path, folder: Path, shards: list[str], single: str) -> None:
     """Moves the files in. The last step switches readers over; short of it, all is undone."""
-    names = [*shards, *(name for name in (CONFIG, INDEX) if (staging / name).exists())]
+    # No rename changes two files, so the config goes as near to the switch as it can.
+    names = [*shards, *(name for name in (INDEX, CONFIG) if (staging / name).exists())]
     if not shards:
         last = staging / single, folder / single
     elif (folder / single).exists():  # it hides the index for as long as it is there
