@@ -9,6 +9,7 @@ as it loads. Llama, Mistral, Qwen2 and Qwen3 models are supported.
 """
 
 import argparse
+import re
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -30,6 +31,8 @@ from inference.weights import load_params
 import jaxbf16
 
 PROSE_TOPICS = ("objects", "execmodel", "exceptions", "types")
+# Tokens are far shorter than this, so the rest of a large file need not be encoded.
+CHARACTERS_PER_TOKEN = 100
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -62,8 +65,8 @@ def tokens_to_score(file: Path | None, tokenizer: Tokenizer, count: int) -> list
     elif (decoded := charset_normalizer.from_path(file).best()) is None:
         raise ValueError(f"{file} is not text")
     else:
-        text = str(decoded)
-    tokens = tokenizer.encode(text).ids[: count + 1]
+        text = re.sub(r"\r\n?", "\n", str(decoded))
+    tokens = tokenizer.encode(text[: CHARACTERS_PER_TOKEN * (count + 1)]).ids[: count + 1]
     if count and len(tokens) < 2:
         raise ValueError(f"{file} is too short to score: that takes two tokens")
     return tokens
@@ -103,7 +106,10 @@ def run(arguments: argparse.Namespace) -> None:
         print()
         if arguments.score_tokens:
             perplexities[precision] = perplexity(model, params, scored, context)
-            print(f"perplexity {perplexities[precision]:.3f} on {len(scored) - 1} tokens")
+            print(
+                f"perplexity {perplexities[precision]:.3f} on {len(scored) - 1} tokens, "
+                f"in windows of {context}"
+            )
         del params, tokens  # the device need not hold both models
     if len(perplexities) == 2:
         print(f"\nfp8 against bf16: {perplexities['fp8'] / perplexities['bf16'] - 1:+.2%}")

@@ -1,6 +1,7 @@
 """Reads a Llama-family config.json, and refuses by name what the model here does not compute."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,30 +38,42 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     _require("model_type", config.get("model_type"), MODEL_TYPES)
     _require("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish"))
     _require("rope_interleaved", config.get("rope_interleaved", False), (False,))
-    limits = {"max_position_embeddings": config.get("max_position_embeddings", 2048)}
+    limits = {"max_position_embeddings": _count(config, "max_position_embeddings", 2048)}
     # Within its window, sliding attention is ordinary attention.
     if config.get("sliding_window") and config.get("use_sliding_window", True):
-        limits["sliding_window"] = config["sliding_window"]
-    try:
-        width, heads = config["hidden_size"], config["num_attention_heads"]
-        head_dim = config.get("head_dim") or width // heads
-        return Architecture(
-            vocabulary=config["vocab_size"],
-            width=width,
-            hidden=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=head_dim,
-            epsilon=config.get("rms_norm_eps", 1e-6),
-            tied=config.get("tie_word_embeddings", False),
-            head_norms=config["model_type"] == "qwen3",
-            frequencies=tuple(_rotary_frequencies(config, head_dim).tolist()),
-            max_length=min(limits.values()),
-            length_setting=min(limits, key=limits.__getitem__),
-        )
-    except KeyError as error:
-        raise ValueError(f"config.json lacks {error}") from None
+        limits["sliding_window"] = _count(config, "sliding_window")
+    width, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
+    head_dim = _count(config, "head_dim", width // heads)
+    return Architecture(
+        vocabulary=_count(config, "vocab_size"),
+        width=width,
+        hidden=_count(config, "intermediate_size"),
+        layers=_count(config, "num_hidden_layers"),
+        heads=heads,
+        kv_heads=_count(config, "num_key_value_heads", heads),
+        head_dim=head_dim,
+        epsilon=_number(config, "rms_norm_eps", 1e-6),
+        tied=config.get("tie_word_embeddings", False),
+        head_norms=config["model_type"] == "qwen3",
+        frequencies=tuple(_rotary_frequencies(config, head_dim).tolist()),
+        max_length=min(limits.values()),
+        length_setting=min(limits, key=limits.__getitem__),
+    )
+
+
+def _number(config: Mapping[str, Any], setting: str, default: float | None = None) -> float:
+    value = default if config.get(setting) is None else config[setting]
+    if value is None:
+        raise ValueError(f"config.json lacks {setting!r}")
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"config.json: {setting} must be a positive number, got {value!r}")
+    return float(value)
+
+
+def _count(config: Mapping[str, Any], setting: str, default: int | None = None) -> int:
+    if not (value := _number(config, setting, default)).is_integer():
+        raise ValueError(f"config.json: {setting} must be a whole number, got {value!r}")
+    return int(value)
 
 
 def _require(setting: str, value: Any, supported: tuple[Any, ...]) -> None:
@@ -75,13 +88,14 @@ def _rotary_frequencies(config: Mapping[str, Any], head_dim: int) -> np.ndarray:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     _require("rope_type", kind, ("default", "linear", "llama3"))
     _require("partial_rotary_factor", rope.get("partial_rotary_factor") or 1, (1,))
-    frequencies = float(rope.get("rope_theta", 1e4)) ** -(np.arange(0, head_dim, 2) / head_dim)
+    frequencies = _number(rope, "rope_theta", 1e4) ** -(np.arange(0, head_dim, 2) / head_dim)
     if kind == "default":
         return frequencies
-    slowed = frequencies / rope["factor"]
+    slowed = frequencies / _number(rope, "factor")
     if kind == "linear":
         return slowed
     # A pair that turned often in the original context keeps its speed; one that did not is slowed.
-    turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    turns = frequencies * _number(rope, "original_max_position_embeddings") / (2 * np.pi)
+    few, many = _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor")
+    kept = np.interp(turns, [few, many], [0, 1])
     return kept * frequencies + (1 - kept) * slowed

@@ -42,11 +42,8 @@ def decode(
         x += attended
         normed = _norm(model, x, layer["post_attention_layernorm.weight"])
         gate, up = (_project(layer, f"mlp.{name}_proj", normed) for name in ("gate", "up"))
-        return (
-            x + _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up),
-            cache,
-            depth + 1,
-        ), None
+        x += _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up)
+        return (x, cache, depth + 1), None
 
     carry = params.embedding[tokens], cache, 0
     for stack in params.stacks:

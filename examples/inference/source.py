@@ -39,7 +39,7 @@ def read_settings(file: Path, *, optional: bool = False) -> dict[str, Any]:
 def read_tokenizer(folder: Path) -> Tokenizer:
     file = folder / "tokenizer.json"
     try:
-        tokenizer: Tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        tokenizer: Tokenizer = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing more specific
         raise ValueError(f"cannot read {file}, the only supported tokenizer: {error}") from None
     if hasattr(tokenizer, "compile"):
@@ -61,11 +61,11 @@ def stream_text(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
 
 
 def read_stop_tokens(folder: Path) -> set[int]:
-    stop: set[int] = set()
+    stop: list[Any] = []
     for name in ("config.json", "generation_config.json"):
         tokens = read_settings(folder / name, optional=True).get("eos_token_id")
-        stop.update([tokens] if isinstance(tokens, int) else tokens or [])
-    return stop
+        stop += tokens if isinstance(tokens, list) else [tokens]
+    return {int(token) for token in stop if token is not None}
 
 
 def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str, *, chat: bool) -> list[int]:
@@ -99,7 +99,10 @@ def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str, *, chat: bool
 
 def _find_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{file} must be saved as UTF-8: {error}") from None
     template = settings.get("chat_template")
     if isinstance(template, list):
         return {entry["name"]: entry["template"] for entry in template}.get("default")
