@@ -20,6 +20,8 @@ SHRINK = np.float32(2.0**-90)
 
 SMALL, LONG_ROW = 2**14, 512  # Elements in a leaf, and in its last axis.
 
+Number = int | float | np.number | np.ndarray | jax.Array
+
 
 def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
     """The 2-norm of all float leaves together, in float32. Squares do not overflow.
@@ -46,8 +48,7 @@ def clip_by_global_norm(
     A tree under the limit is unchanged, bit for bit. Finite gradients are clipped however large
     they are. One inf or NaN makes every float leaf NaN, which `optax.apply_if_finite` then sees.
     """
-    is_numeric = isinstance(max_norm, int | float | np.number | np.ndarray | jax.Array)
-    if not is_numeric or np.ndim(max_norm):
+    if not isinstance(max_norm, Number) or np.ndim(max_norm):
         raise TypeError(f"clip_by_global_norm: max_norm must be a number, got {max_norm!r}")
     if not isinstance(max_norm, jax.core.Tracer) and not float(max_norm) >= 0:
         raise ValueError(f"clip_by_global_norm: max_norm must be 0 or more, got {max_norm}")

@@ -114,7 +114,8 @@ def _jvp(
 
     def backward(saved: Any, dy: jax.Array) -> tuple[jax.Array | None, ...]:
         gradients = layer.backward(saved, dy, *(types[i] for i in places))
-        return tuple(map(dict(zip(places, gradients, strict=True)).get, range(len(types))))
+        by_place = dict(zip(places, gradients, strict=True))
+        return tuple(by_place.get(i) for i in range(len(types)))
 
     differentiable = jax.custom_vjp(lambda *operands: _evaluate(*operands, layer=layer, form=form))
     differentiable.defvjp(forward, backward)

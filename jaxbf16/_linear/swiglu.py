@@ -21,8 +21,8 @@ def swiglu(
 ) -> jax.Array:
     """Computes `(silu(x @ w_gate) * (x @ w_up)) @ w_down`, with each product as in `matmul`.
 
-    It keeps less for the backward pass than those three calls: x once, and the hidden activation in
-    FP8 alone. That and its gradients are computed in float32, rounded to x's dtype, and quantized.
+    The hidden activation and its two gradients are computed in float32, rounded to x's dtype, and
+    quantized, without being stored wide. Only the two products are kept wide for the backward pass.
 
     Args:
         x: `[..., K]`. The result has its dtype.
