@@ -1,4 +1,4 @@
-"""Trains one model in each FP8 recipe, and twice in bf16, and compares their held-out losses.
+"""Trains one model in FP8 with each `wgrad`, and twice in bf16, and compares the held-out losses.
 
 All runs see the same batches of Python's standard library. The second bf16 run starts from other
 weights, and so shows how far chance alone moves the loss. The defaults suit an H100.
@@ -27,7 +27,11 @@ from tabulate import tabulate
 from jaxbf16 import Recipe
 
 SIZES = Sizes(steps=2000, width=1024, layers=8, batch=16, seq_len=512)
-RECIPES = {"FP8": Recipe(), 'FP8, wgrad="tile"': Recipe(wgrad="tile")}
+RECIPES = {
+    "FP8": Recipe(),
+    'FP8, wgrad="tile"': Recipe(wgrad="tile"),
+    'FP8, wgrad="bf16"': Recipe(wgrad="bf16"),
+}
 TOLERANCE = 0.0025  # Of bf16's held-out loss.
 WINDOWS = 40  # A curve is a running mean, over a window of which the run holds so many.
 

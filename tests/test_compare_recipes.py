@@ -23,7 +23,7 @@ def test_the_table_says_which_bound_holds(other_seed, fp8, expected):
     assert len(second.split()) == 3
 
 
-def test_four_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
+def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
     text = b"".join(b"%d is less than %d.\n" % (i, i + 1) for i in range(200))
     monkeypatch.setattr(
         compare_recipes, "read_standard_library", lambda: Corpus("sums", text, 1, 0)
@@ -33,10 +33,10 @@ def test_four_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         compare_recipes.main([*sizes, f"--plot={plot}"])
     losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", capsys.readouterr().out)]
-    assert len(losses) == 4
+    assert len(losses) == 5
     assert max(losses) < 4  # Guessing gives 5.5.
     assert len(set(losses)) > 2  # Both the seed and the recipes have an effect.
-    assert losses[2:] == pytest.approx([losses[0]] * 2, rel=0.03)
+    assert losses[2:] == pytest.approx([losses[0]] * 3, rel=0.03)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
