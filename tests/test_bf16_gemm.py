@@ -18,6 +18,11 @@ sizes = st.sampled_from([9, 16, 64, 131])
 batches = st.sampled_from([((), ()), ((3,), (3,)), ((2, 3), ()), ((), (2,)), ((2, 1, 3), (4, 1))])
 
 
+@pytest.fixture(params=["xla", pytest.param("cublaslt", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
 def normal(rng, *shape):
     return rng.standard_normal(shape).astype(BF16)
 
@@ -33,27 +38,27 @@ def exact(a, b, dy):
 
 
 @given(batches, sizes, sizes, sizes, st.sampled_from([BF16, F16, F32]))
-def test_values_and_gradients_match_float64(gemm_backend, batch, m, n, k, out_dtype):
+def test_values_and_gradients_match_float64(backend, batch, m, n, k, out_dtype):
     rng = np.random.default_rng(m)
     a, b = normal(rng, *batch[0], m, k), normal(rng, *batch[1], n, k)
     dy = normal(rng, *np.broadcast_shapes(*batch), m, n).astype(out_dtype)
-    fn = functools.partial(bf16_gemm, out_dtype=out_dtype, backend=gemm_backend)
+    fn = functools.partial(bf16_gemm, out_dtype=out_dtype, backend=backend)
     results = jax.jit(value_and_pullback(fn))(a, b, dy)
     assert [result.dtype for result in results] == [out_dtype, BF16, BF16]
     jax.tree.map(assert_close, results, exact(a, b, dy))
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 4), (2, 3, 0), (1, 1, 1)])
-def test_empty_and_tiny(gemm_backend, m, n, k):
+def test_empty_and_tiny(backend, m, n, k):
     arrays = [np.ones(shape, BF16) for shape in [(m, k), (n, k), (m, n)]]
-    results = value_and_pullback(functools.partial(bf16_gemm, backend=gemm_backend))(*arrays)
+    results = value_and_pullback(functools.partial(bf16_gemm, backend=backend))(*arrays)
     jax.tree.map(np.testing.assert_array_equal, jax.tree.map(f64, results), exact(*arrays))
 
 
 @pytest.mark.parametrize("axes", [(1, None), (None, 2), (0, 1)])
-def test_vmap_and_forward_mode(gemm_backend, axes, rng):
+def test_vmap_and_forward_mode(backend, axes, rng):
     a, b = (normal(rng, *(9,) * (2 if axis is None else 3)) for axis in axes)
-    fn = jax.vmap(functools.partial(bf16_gemm, out_dtype=F32, backend=gemm_backend), axes)
+    fn = jax.vmap(functools.partial(bf16_gemm, out_dtype=F32, backend=backend), axes)
     y, tangent = jax.jvp(fn, (a, b), (a, b))
     a, b = (
         f64(x if axis is None else np.moveaxis(x, axis, 0))
