@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
   __syncthreads();
 
-  // No block may reach into another before that has its barriers. Pairs do so from the start.
+  // No block may reach into another before that has its barriers. Pairs do so from the start, and
+  // the parts of a split at their end.
   if (args.paired || split) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
   if (args.paired) ptx::barrier_cluster_wait();
 
@@ -85,6 +86,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (helper == 0) {
       Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, /*shares=*/false);
     } else if (helper <= C::kWarpgroups) {
+      // Only for racecheck, which holds up a wait until all threads have waited or left.
+      if (split) ptx::barrier_cluster_wait();
       if constexpr (Scheduler::kGroupsRows) {
         StoreRows(shared, args.scheduler, args.out_map, args.out, helper - 1);
       } else if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
@@ -103,7 +106,6 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     const int warpgroup = warp / 4;
     MainLoop<C> main_loop(shared, warpgroup, args.paired);
     Epilogue<C> epilogue(shared, args.out, warpgroup);
-    if (split) ptx::barrier_cluster_wait();
 
     args.scheduler.ForEachJob([&](const Job& job) {
       // A narrow tile waits for memory now, which is the time to find out where it is.

@@ -17,6 +17,7 @@ __device__ bool AddParts(Shared<C>& shared, int warpgroup, Sums<C>& sums) {
   const uint32_t inbox = SharedAddress(shared.panels[warpgroup]) + thread * sizeof(float4);
   uint64_t& arrived = shared.parts_arrived[warpgroup];
 
+  ptx::barrier_cluster_wait();
   if (!IsLastOfCluster()) {
     const uint32_t to = InBlock(inbox + blockIdx.x * kPartBytes, senders);
     const uint32_t barrier = InBlock(SharedAddress(&arrived), senders);
