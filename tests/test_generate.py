@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from foreign_files import write_folder, write_llama
 from inference.architecture import read_architecture
-from inference.model import decode, empty_cache, to_logits
+from inference.model import decode, empty_cache, linear, to_logits
 from inference.source import encode_prompt, read_settings, read_stop_tokens, read_tokenizer
 from inference.tasks import generate, perplexity
 from inference.weights import load_params
 from reference import assert_same_bits, f64
 
-from jaxbf16 import Quantized
+from jaxbf16 import Quantized, quantize
 from jaxbf16.__main__ import main as command_line
 
 
@@ -56,6 +56,13 @@ def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, folder)
     ours, stored = (load_params(f, architecture(f), fp8=True) for f in (folder, tmp_path / "fp8"))
     assert sum(isinstance(x, Quantized) for x in stored.stacks[0].values()) == 7
     jax.tree.map(assert_same_bits, ours, stored)
+
+
+def test_an_outlier_in_the_inputs_loses_nothing_to_fp8(rng):
+    x = rng.normal(size=(32, 128)).astype(np.float32)
+    x[:, 7] = rng.uniform(100, 1000, size=32)
+    y = linear(jnp.asarray(x), quantize(jnp.eye(128), (128, 128)))
+    np.testing.assert_allclose(f64(y)[:, 7], x[:, 7], rtol=2**-8)
 
 
 def test_the_program_on_a_checkpoint_with_one_wide_layer(tmp_path, folder, rng, capsys):

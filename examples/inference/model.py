@@ -10,6 +10,9 @@ import jaxbf16
 from inference.architecture import Architecture
 from inference.weights import Layer, Params, Tensor
 
+# Inputs have outliers, and a full scale keeps each block's largest value exact.
+RECIPE = jaxbf16.Recipe(power_of_two=False)
+
 
 class Cache(NamedTuple):
     keys: jax.Array  # [layers, capacity, kv_heads, head_dim]
@@ -25,7 +28,7 @@ def empty_cache(model: Architecture, params: Params, capacity: int) -> Cache:
 
 def linear(x: jax.Array, w: Tensor) -> jax.Array:
     """The one place where FP8 and bf16 differ. Both store `w` as [out, in]."""
-    return jaxbf16.matmul(x, w.mT) if isinstance(w, jaxbf16.Quantized) else x @ w.mT
+    return jaxbf16.matmul(x, w.mT, recipe=RECIPE) if isinstance(w, jaxbf16.Quantized) else x @ w.mT
 
 
 def decode(
