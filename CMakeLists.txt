@@ -29,23 +29,8 @@ find_library(CUBLASLT libcublasLt.so.13 HINTS ${CUDA_HINTS} PATH_SUFFIXES lib li
 find_path(CUBLASLT_INCLUDE cublasLt.h HINTS ${CUDA_HINTS} PATH_SUFFIXES include REQUIRED)
 
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE
-  xla_ffi/gemm/left_e4m3.cu  # The slowest to compile come first.
-  xla_ffi/gemm/left_e5m2.cu
-  xla_ffi/gemm/ragged.cu
-  xla_ffi/gemm/launch.cc
-  xla_ffi/gemm/plan.cc
-  xla_ffi/bf16_gemm.cc
-  xla_ffi/cublaslt.cc
-  xla_ffi/fp8_gemm_cublaslt.cu
-  xla_ffi/fp8_gemm_cuda.cc
-  xla_ffi/groups.cu
-  xla_ffi/module.cc
-  xla_ffi/quantize.cu
-  xla_ffi/quantize_swiglu.cu
-  xla_ffi/ragged_gemm.cc
-  xla_ffi/ragged_quantize.cc
-  xla_ffi/split.cu)
+nanobind_add_module(_native NOMINSIZE)
+add_subdirectory(xla_ffi)
 target_compile_features(_native PRIVATE cxx_std_17 cuda_std_17)
 target_compile_definitions(_native PRIVATE JAXLIB_VERSION="${JAXLIB_VERSION}")
 # Device code calls the standard library's constexpr functions.
