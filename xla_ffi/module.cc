@@ -4,9 +4,9 @@
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
 
-#include "cublaslt.h"
-#include "gemm/plan.h"
-#include "handlers.h"
+#include "cublaslt/matmul.h"
+#include "handlers/handlers.h"
+#include "kernels/sm90_gemm/plan.h"
 
 namespace nb = nanobind;
 
