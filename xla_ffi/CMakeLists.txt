@@ -1,18 +1,23 @@
 target_include_directories(_native PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+
 target_sources(_native PRIVATE
-  kernels/sm90_gemm/launch_dense_e4m3.cu  # The slowest to compile come first.
+  # These are the slowest to compile, so they start first.
+  kernels/sm90_gemm/launch_dense_e4m3.cu
   kernels/sm90_gemm/launch_dense_e5m2.cu
   kernels/sm90_gemm/launch_grouped.cu
-  kernels/sm90_gemm/launch.cc
-  kernels/sm90_gemm/plan.cc
-  handlers/bf16_gemm.cc
+
   cublaslt/matmul.cc
-  handlers/fp8_gemm_cublaslt.cu
+  cublaslt/pad_rows.cu
+  handlers/bf16_gemm.cc
+  handlers/fp8_gemm_cublaslt.cc
   handlers/fp8_gemm_cuda.cc
-  kernels/common/groups.cu
-  module.cc
-  handlers/quantize.cu
-  kernels/quantize/swiglu.cu
   handlers/grouped_gemm.cc
   handlers/grouped_quantize.cc
-  handlers/split.cu)
+  handlers/quantize.cc
+  handlers/split.cc
+  kernels/common/groups.cu
+  kernels/quantize/quantize.cu
+  kernels/quantize/swiglu.cu
+  kernels/sm90_gemm/plan.cc
+  kernels/split/split.cu
+  module.cc)

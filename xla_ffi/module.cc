@@ -10,17 +10,18 @@
 
 namespace nb = nanobind;
 
-// For tests: the tile's rows, columns and `column_scales`, and then the fields of the plan.
+// Lets tests see the plan for a dense GEMM, without a GPU. The result is the tile's m, n and
+// column_scales, and then the plan's swap_ab, multicast, splits and clusters.
 static std::array<int, 7> GemmPlan(int batch, int m, int n, int k, int a_blocking, int b_blocking,
-                                   bool float32, int multiprocessors) {
+                                   bool float32, int num_sms) {
   using namespace jaxbf16;
   gemm::Problem problem{batch, m, n, k};
-  problem.a.blocking = Blocking{a_blocking}, problem.b.blocking = Blocking{b_blocking};
-  problem.out.type = float32 ? gemm::Type::kF32 : gemm::Type::kBf16;
-  const gemm::Plan plan = gemm::Choose(problem, multiprocessors);
-  const gemm::Shape& shape = gemm::kShapes[plan.shape];
-  return {shape.rows,  shape.columns, shape.column_scales, plan.swapped,
-          plan.paired, plan.splits,   plan.clusters};
+  problem.lhs.blocking = Blocking{a_blocking}, problem.rhs.blocking = Blocking{b_blocking};
+  problem.out.type = float32 ? DType::kF32 : DType::kBf16;
+  const gemm::Plan plan = gemm::ChoosePlan(problem, num_sms);
+  const gemm::TileConfig& tile = gemm::kTileConfigs[plan.tile];
+  return {tile.m,         tile.n,      tile.column_scales, plan.swap_ab,
+          plan.multicast, plan.splits, plan.clusters};
 }
 
 NB_MODULE(_native, module) {
@@ -39,8 +40,8 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
     handlers["jaxbf16_quantize"] = capsule(Jaxbf16Quantize);
     handlers["jaxbf16_quantize_swiglu"] = capsule(Jaxbf16QuantizeSwiglu);
-    handlers["jaxbf16_ragged_gemm"] = capsule(Jaxbf16RaggedGemm);
-    handlers["jaxbf16_ragged_quantize"] = capsule(Jaxbf16RaggedQuantize);
+    handlers["jaxbf16_ragged_gemm"] = capsule(Jaxbf16GroupedGemm);
+    handlers["jaxbf16_ragged_quantize"] = capsule(Jaxbf16GroupedQuantize);
     handlers["jaxbf16_split"] = capsule(Jaxbf16Split);
     return handlers;
   });

@@ -6,7 +6,7 @@
 namespace jaxbf16::cublaslt {
 namespace {
 
-constexpr size_t kOldestVersion = 120900;  // The first with 128-element block scales.
+constexpr size_t kOldestVersion = 120900;  // This version added scales for 128-element blocks.
 constexpr uintptr_t kFullAlignment = 256;
 
 ffi::Error Check(std::string_view what, cublasStatus_t status) {
@@ -15,7 +15,7 @@ ffi::Error Check(std::string_view what, cublasStatus_t status) {
       Concat("jaxbf16: cuBLASLt failed to ", what, ": ", cublasLtGetStatusString(status)));
 }
 
-// Built for each call, on the stack: they hold pointers, so threads cannot share them.
+// Descriptors hold pointers, so threads cannot share them. Each call builds its own on the stack.
 struct Descriptors {
   cublasLtMatmulDescOpaque_t matmul;
   cublasLtMatrixLayoutOpaque_t a, b, out;
@@ -69,7 +69,7 @@ ffi::Error Describe(const Gemm& gemm, Descriptors& d) {
   return ffi::Error::Success();
 }
 
-// The largest power of two, up to kFullAlignment, that divides every address.
+// Returns the largest power of two, up to kFullAlignment, that divides every address.
 template <typename... Pointers>
 uint32_t AlignmentOf(Pointers... pointers) {
   const uintptr_t bits = (kFullAlignment | ... | reinterpret_cast<uintptr_t>(pointers));
@@ -80,9 +80,10 @@ uint32_t AlignmentOf(const Gemm& gemm) {
   return AlignmentOf(gemm.a.values, gemm.b.values, gemm.out, gemm.addend, gemm.bias);
 }
 
-// Of the ways to add the parts of a split K, only COMPUTE_TYPE promises float32.
+// Of the reduction schemes for split-K, only COMPUTE_TYPE promises float32.
 uint32_t SchemesOf(const Gemm& gemm) {
-  return gemm.bf16_sums ? CUBLASLT_REDUCTION_SCHEME_MASK : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  return gemm.bf16_reduction ? CUBLASLT_REDUCTION_SCHEME_MASK
+                             : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
 }
 
 // Creating a handle allocates, which a capturing thread may do only in relaxed mode.
@@ -107,7 +108,7 @@ uint32_t ConfigOf(const cublasLtMatmulAlgo_t& algorithm,
   return value;
 }
 
-// Chooses among the heuristic's offers by rule. Timing them would make the bits vary between runs.
+// Chooses among the heuristic's results by rule. Timing them would make the bits vary between runs.
 ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_size, Plan& plan) {
   cublasLtMatmulPreferenceOpaque_t preference;
   RETURN_IF_ERROR(Check("make a preference", cublasLtMatmulPreferenceInit(&preference)));
@@ -123,24 +124,26 @@ ffi::Error ChooseAlgorithm(const Gemm& gemm, Descriptors& d, size_t workspace_si
     RETURN_IF_ERROR(prefer(matrix, AlignmentOf(gemm)));
   }
 
-  std::array<cublasLtMatmulHeuristicResult_t, 8> offers;
+  std::array<cublasLtMatmulHeuristicResult_t, 8> candidates;
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(plan.handle, &d.matmul, &d.b, &d.a, &d.out, &d.out,
-                                     &preference, offers.size(), offers.data(), &found);
+                                     &preference, candidates.size(), candidates.data(), &found);
   if (status != CUBLAS_STATUS_SUCCESS || found == 0) {
     return Invalid("found no cuBLASLt algorithm for M=", gemm.m, ", N=", gemm.n, ", K=", gemm.k,
                    " (", cublasLtGetStatusString(status), "); use backend=\"xla\"");
   }
-  plan.algorithm = offers[0].algo;
+  plan.algorithm = candidates[0].algo;
 
-  // On large bf16 products under sustained load, the heuristic's favourite is some 5% behind.
+  // On large bf16 GEMMs under sustained load, the heuristic's first choice of a 320x128 tile is
+  // about 5% slower than a 176x128 one.
   const bool plain_bf16 = gemm.a.type == CUDA_R_16BF && !gemm.a.swapped && !gemm.b.swapped;
   if (plain_bf16 &&
-      ConfigOf(offers[0].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) == CUBLASLT_MATMUL_TILE_320x128) {
+      ConfigOf(candidates[0].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) == CUBLASLT_MATMUL_TILE_320x128) {
     for (int i = found - 1; i > 0; --i) {
-      if (ConfigOf(offers[i].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) == CUBLASLT_MATMUL_TILE_176x128)
-        plan.algorithm = offers[i].algo;
+      if (ConfigOf(candidates[i].algo, CUBLASLT_ALGO_CONFIG_TILE_ID) ==
+          CUBLASLT_MATMUL_TILE_176x128)
+        plan.algorithm = candidates[i].algo;
     }
   }
   return ffi::Error::Success();

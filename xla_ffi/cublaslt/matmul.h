@@ -8,31 +8,32 @@
 #include <cstdint>
 #include <vector>
 
-#include "handlers/checks.h"
+#include "handlers/errors.h"
 
 namespace jaxbf16::cublaslt {
 
 struct Operand {
   const void* values;
   cudaDataType type;
-  const float* scales;  // Null for none.
+  const float* scales;  // This is null for an operand without scales.
   cublasLtMatmulMatrixScale_t scale_mode;
-  bool swapped;  // Stored with K as its major axis. Not for FP8.
+  bool swapped;  // The matrix is stored as [K, rows], which FP8 does not allow.
 };
 
-// out[m, n] = gelu(a[m, k] @ b[n, k].T + bias[n] + addend[m, n]), summed in float32.
+// out[m, n] = gelu(a[m, k] @ b[n, k].T + bias[n] + addend[m, n]), accumulated in float32. The bias
+// and the addend may be null.
 struct Gemm {
   int64_t m, n, k;
   Operand a, b;
   void* out;
   cudaDataType out_type;
-  const void* addend;  // Null for none. It has out's type, and may be `out`.
-  const void* bias;    // Null for none.
+  const void* addend;  // It has out's type, and may alias `out`.
+  const void* bias;
   cudaDataType bias_type;
   bool gelu;
-  int32_t sm_count;   // Zero for all.
-  int32_t batch = 1;  // Of dense matrices, one after another. Not for FP8.
-  bool bf16_sums;     // Whether the parts of a split K may be added in the result's type.
+  int32_t sm_count;     // Zero means all SMs.
+  int32_t batch = 1;    // The matrices lie one after another. FP8 allows only one.
+  bool bf16_reduction;  // Split-K may reduce in the result's type.
 };
 
 struct Workspace {
@@ -40,10 +41,11 @@ struct Workspace {
   size_t size;
 };
 
-// Safe from any thread, and during stream capture. `device` must be the current one.
+// Any thread may call this, even during stream capture. `device` must be the current device.
 ffi::Error Run(const Gemm& gemm, Workspace workspace, int device, cudaStream_t stream);
 
-// For each plan: M, N, K, the mask of reduction schemes that it was allowed, and the one it chose.
+// Lists each cached plan's M, N and K, the mask of reduction schemes that it was allowed, and the
+// scheme that it chose.
 std::vector<std::array<int64_t, 5>> CachedPlans();
 
 }  // namespace jaxbf16::cublaslt

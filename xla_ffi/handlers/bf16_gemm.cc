@@ -1,4 +1,4 @@
-// out[G, M, N] = a[G, M, K] @ b[G, N, K].mT on bf16 operands, through cuBLASLt.
+// The handler of `bf16_gemm`: out[G, M, N] = a[G, M, K] @ b[G, N, K].mT, through cuBLASLt.
 //
 // Either operand can come with its last two axes swapped, as the products of a gradient need.
 #include <limits>
@@ -36,7 +36,7 @@ ffi::Error Bf16Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::
       .out = out->untyped_data(),
       .out_type = out->element_type() == ffi::BF16 ? CUDA_R_16BF : CUDA_R_32F,
       .batch = static_cast<int32_t>(batch),
-      .bf16_sums = bf16_sums};
+      .bf16_reduction = bf16_sums};
   const cublaslt::Workspace workspace{static_cast<std::byte*>(scratch->untyped_data()),
                                       scratch->size_bytes()};
   return cublaslt::Run(gemm, workspace, device, stream);

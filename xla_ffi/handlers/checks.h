@@ -1,53 +1,39 @@
-// Turns bad buffers and failed CUDA calls into errors that XLA raises in Python.
+// Checks the device and XLA's buffers, and puts them in the kernels' terms.
 #pragma once
-
-#include <cuda_runtime_api.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
-#include <sstream>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "kernels/common/blocks.h"
-#include "xla/ffi/api/ffi.h"
+#include "handlers/errors.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/groups.h"
 
 XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxbf16::Blocking);
 
-#define RETURN_IF_ERROR(expression)                                          \
-  do {                                                                       \
-    if (xla::ffi::Error error = (expression); error.failure()) return error; \
-  } while (false)
-
 namespace jaxbf16 {
-
-namespace ffi = xla::ffi;
 
 using Shape = std::vector<int64_t>;
 
-template <typename... Parts>
-std::string Concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
-}
-
-template <typename Items>
-std::string Listed(const Items& items) {
-  std::string text;
-  for (const auto& item : items) text += Concat(text.empty() ? "" : ", ", item);
-  return "[" + text + "]";
-}
-
-template <typename... Parts>
-ffi::Error Invalid(const Parts&... parts) {
-  return ffi::Error::InvalidArgument(Concat("jaxbf16 ", parts...));
-}
-
 inline Shape ShapeOf(const ffi::AnyBuffer& buffer) {
   return Shape(buffer.dimensions().begin(), buffer.dimensions().end());
+}
+
+// The buffer's type must already have been checked, because any other counts as float32.
+inline DType DTypeOf(ffi::DataType type) {
+  switch (type) {
+    case ffi::F8E4M3FN:
+      return DType::kE4M3;
+    case ffi::F8E5M2:
+      return DType::kE5M2;
+    case ffi::BF16:
+      return DType::kBf16;
+    case ffi::F16:
+      return DType::kF16;
+    default:
+      return DType::kF32;
+  }
 }
 
 inline ffi::Error CheckRank(std::string_view what, const ffi::AnyBuffer& buffer, size_t rank) {
@@ -66,12 +52,27 @@ inline ffi::Error CheckBuffer(std::string_view what, const ffi::AnyBuffer& buffe
   return ffi::Error::Success();
 }
 
-inline ffi::Error CheckCuda(std::string_view what, cudaError_t status) {
-  if (status == cudaSuccess) return ffi::Error::Success();
-  return ffi::Error::Internal(Concat("jaxbf16 ", what, ": ", cudaGetErrorString(status)));
+// Checks sizes[E, G] and the buffer for their table, where each of the E examples has `rows` rows.
+inline ffi::Error TakeGroups(std::string_view op, ffi::AnyBuffer sizes, int64_t rows,
+                             ffi::AnyBuffer table, GroupTable& groups) {
+  const std::string name = Concat(op, ": group_sizes");
+  RETURN_IF_ERROR(CheckRank(name, sizes, 2));
+  RETURN_IF_ERROR(CheckBuffer(name, sizes, {ffi::S32}, ShapeOf(sizes)));
+  const int64_t examples = sizes.dimensions()[0], count = sizes.dimensions()[1];
+  const int64_t spans = examples * (count + 1) + 1;
+  if (std::min({examples, count, rows}) < 1 || std::max(rows, spans) > kLongestAxis ||
+      MaxRowTiles(examples, count, rows, kBlock) * kBlock > kLongestAxis) {
+    return Invalid(op, ": the rows, with each group padded to 128, must number from 1 to ",
+                   kLongestAxis, ", got ", rows, " and group_sizes of shape ",
+                   Listed(sizes.dimensions()));
+  }
+  RETURN_IF_ERROR(CheckBuffer(Concat(op, ": the table"), table, {ffi::S32}, {spans, 3}));
+  static_assert(sizeof(GroupSpan) == 3 * sizeof(int32_t));
+  groups = {static_cast<GroupSpan*>(table.untyped_data()), int32_t(examples), int32_t(count)};
+  return ffi::Error::Success();
 }
 
-// A program can be lowered on one machine and run on another, so each handler asks again.
+// A program can be lowered on one machine and run on another, so each handler checks the GPU again.
 inline ffi::Error CheckHopper(std::string_view op, int device) {
   int major = 0, minor = 0;
   RETURN_IF_ERROR(
@@ -83,7 +84,7 @@ inline ffi::Error CheckHopper(std::string_view op, int device) {
                  "; use backend=\"xla\"");
 }
 
-inline ffi::Error CountMultiprocessors(std::string_view op, int device, int& count) {
+inline ffi::Error CountSms(std::string_view op, int device, int& count) {
   return CheckCuda(op, cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
 }
 

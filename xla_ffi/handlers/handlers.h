@@ -1,4 +1,5 @@
-// The custom-call targets. Each is defined in the source file of its name.
+// Declares the handlers of the custom-call targets. Each is defined in this folder, in three steps:
+// it validates its buffers, launches its kernels, and is bound to its operands and attributes.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -8,11 +9,11 @@
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Bf16Gemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Fp8GemmCublaslt);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Fp8GemmCuda);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Fp8GemmQuantizing);  // In fp8_gemm_cuda.cc.
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Fp8GemmQuantizing);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16GroupedGemm);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16GroupedQuantize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Quantize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16QuantizeSwiglu);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16RaggedGemm);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16RaggedQuantize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Split);
 
 // Handlers neither allocate nor wait for the device, so XLA may capture each in a CUDA graph.
@@ -21,7 +22,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Split);
 
 namespace jaxbf16 {
 
-// The first two parameters of every handler.
+// Binds the first two parameters of every handler.
 inline auto BindStreamAndDevice() {
   namespace ffi = xla::ffi;
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().Ctx<ffi::DeviceOrdinal>();

@@ -9,10 +9,10 @@ namespace jaxbf16 {
 
 inline constexpr int kBlock = 128;
 
-// The GEMM counts in 32 bits, to the end of its last tile.
+// The GEMM indexes in 32 bits, and the end of a partial last tile must still fit.
 inline constexpr int64_t kLongestAxis = INT32_MAX - 1024;
 
-// Which elements share a scale. jaxbf16/_ops/quantized.py has the same numbering.
+// Says which elements share a scale. jaxbf16/_core/quantized.py has the same numbering.
 enum class Blocking : int32_t {
   kNone = 0,
   kRow = 1,     // 1x128
@@ -22,6 +22,7 @@ enum class Blocking : int32_t {
 
 __host__ __device__ constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// These give the shape of a matrix's scales. A partial block has a scale of its own.
 __host__ __device__ constexpr int64_t ScaleRows(Blocking blocking, int64_t rows) {
   return blocking == Blocking::kRow ? rows : CeilDiv(rows, kBlock);
 }

@@ -1,4 +1,4 @@
-// From wide floats to FP8 and its scales. Every kernel that quantizes gets its bytes from here.
+// The arithmetic of quantization. Every kernel that quantizes uses it, so all give the same bytes.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,23 +10,24 @@
 
 namespace jaxbf16::fp8 {
 
-inline constexpr int kOctet = 8;
+inline constexpr int kVecSize = 8;
 
-// Inputs are handled in pairs (__nv_bfloat162, __half2 or float2): one instruction serves two.
+// Eight adjacent inputs. They are packed in pairs (__nv_bfloat162, __half2 or float2), so that one
+// instruction can serve two.
 template <typename Pair>
-struct alignas(16) Octet {
-  Pair pairs[kOctet / 2];
+struct alignas(16) Vec8 {
+  Pair pairs[kVecSize / 2];
 };
 
 template <typename Pair>
-__device__ Octet<Pair> Load(const Octet<Pair>* from) {
-  Octet<Pair> octet;
+__device__ Vec8<Pair> Load(const Vec8<Pair>* from) {
+  Vec8<Pair> vec;
 #pragma unroll
-  for (int i = 0; i < sizeof octet / sizeof(uint4); ++i) {
+  for (int i = 0; i < sizeof vec / sizeof(uint4); ++i) {
     const uint4 bits = __ldg(reinterpret_cast<const uint4*>(from) + i);
-    memcpy(reinterpret_cast<uint4*>(&octet) + i, &bits, sizeof bits);
+    memcpy(reinterpret_cast<uint4*>(&vec) + i, &bits, sizeof bits);
   }
-  return octet;
+  return vec;
 }
 
 __device__ inline float2 Widen(__nv_bfloat162 pair) { return __bfloat1622float2(pair); }
@@ -36,7 +37,7 @@ __device__ inline float2 Widen(float2 pair) { return pair; }
 // As integers, the bits of magnitudes keep their order, with NaN above all.
 __device__ inline uint32_t MagnitudeBits(float x) { return __float_as_uint(x) & 0x7fffffff; }
 
-// Those of the larger of the two.
+// Returns the bits of the larger magnitude in the pair.
 template <typename Pair>
 __device__ uint32_t MagnitudeBits(Pair pair) {
   return max(MagnitudeBits(Widen(pair).x), MagnitudeBits(Widen(pair).y));
@@ -53,8 +54,8 @@ __device__ inline float2 MaxMagnitude(float2 a, float2 b) {
 }
 
 template <typename Pair>
-__device__ Pair MaxMagnitude(const Octet<Pair>& octet) {
-  const Pair* pairs = octet.pairs;
+__device__ Pair MaxMagnitude(const Vec8<Pair>& vec) {
+  const Pair* pairs = vec.pairs;
   return MaxMagnitude(MaxMagnitude(pairs[0], pairs[1]), MaxMagnitude(pairs[2], pairs[3]));
 }
 
@@ -62,13 +63,15 @@ struct Scale {
   float value, inverse;
 };
 
+// Returns the scale that brings a block's amax into the format's range. If amax is infinite or
+// NaN, the scale is NaN.
 template <__nv_fp8_interpretation_t kFormat>
 __device__ Scale ScaleFor(uint32_t amax_bits, bool power_of_two) {
   constexpr int kTopExponent = kFormat == __NV_E4M3 ? 8 : 15;
   constexpr float kTop = 1.75f * (1 << kTopExponent);
   if (amax_bits >= 0x7f800000) return {__uint_as_float(0x7fc00000), __uint_as_float(0x7fc00000)};
   if (power_of_two) {
-    // The addition carries into the exponent just when the significand is over 1.75.
+    // The addition carries into the exponent exactly when the significand is over 1.75.
     const int exponent = max(static_cast<int>((amax_bits + 0x1fffff) >> 23) - kTopExponent, 1);
     return {__int_as_float(exponent << 23), __int_as_float((254 - exponent) << 23)};
   }
@@ -84,7 +87,7 @@ __device__ inline float MultiplyFlushed(float x, float y) {
 }
 
 template <__nv_fp8_interpretation_t kFormat>
-__device__ uint2 Encode(const float (&scaled)[kOctet]) {
+__device__ uint2 Encode(const float (&scaled)[kVecSize]) {
   const auto two = [&](int i) -> uint32_t {
     return __nv_cvt_float2_to_fp8x2({scaled[i], scaled[i + 1]}, __NV_SATFINITE, kFormat);
   };
@@ -92,11 +95,11 @@ __device__ uint2 Encode(const float (&scaled)[kOctet]) {
 }
 
 template <__nv_fp8_interpretation_t kFormat, typename Pair>
-__device__ uint2 Encode(const Octet<Pair>& octet, float inverse) {
-  float scaled[kOctet];
+__device__ uint2 Encode(const Vec8<Pair>& vec, float inverse) {
+  float scaled[kVecSize];
 #pragma unroll
-  for (int i = 0; i < kOctet; i += 2) {
-    const float2 pair = Widen(octet.pairs[i / 2]);
+  for (int i = 0; i < kVecSize; i += 2) {
+    const float2 pair = Widen(vec.pairs[i / 2]);
     scaled[i] = MultiplyFlushed(pair.x, inverse);
     scaled[i + 1] = MultiplyFlushed(pair.y, inverse);
   }

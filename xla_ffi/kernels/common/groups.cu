@@ -3,11 +3,12 @@
 namespace jaxbf16 {
 namespace {
 
-constexpr int kWarp = 32, kMostWarps = 8;
+constexpr int kWarp = 32, kMaxWarps = 8;
 
-// Calls `visit(i, before, after)` with the running sum of `term(i)`, for each i under `count`.
+// A prefix sum by one warp. For each i under `count`, it calls `visit(i, before, after)` with the
+// sums of the terms before and after `term(i)` is added.
 template <typename Term, typename Visit>
-__device__ void ScanInWarp(int count, Term term, Visit visit) {
+__device__ void WarpScan(int count, Term term, Visit visit) {
   const int lane = threadIdx.x % kWarp;
   int64_t carried = 0;
   for (int i = lane; i - lane < count; i += kWarp) {
@@ -24,15 +25,16 @@ __device__ void ScanInWarp(int count, Term term, Visit visit) {
   }
 }
 
-__global__ void TabulateKernel(Groups table, const int32_t* sizes, int rows, int piece_length) {
+__global__ void GroupTableKernel(GroupTable table, const int32_t* sizes, int rows, int tile_rows) {
   cudaTriggerProgrammaticLaunchCompletion();
 
-  // A warp finds the rows of one example's groups. A last term of `rows` takes in what they leave.
+  // Each warp scans the sizes of one example. An extra term of `rows` makes a span of whatever rows
+  // the groups leave over.
   const int examples = table.examples, groups = table.groups;
   for (int example = threadIdx.x / kWarp; example < examples; example += blockDim.x / kWarp) {
     const int32_t* own = sizes + example * groups;
     const auto row = [&](int64_t sum) { return example * rows + int(min(sum, int64_t{rows})); };
-    ScanInWarp(
+    WarpScan(
         groups + 1, [&](int group) { return group < groups ? max(own[group], 0) : rows; },
         [&](int group, int64_t before, int64_t after) {
           table.spans[group * examples + example] = {row(before), row(after)};
@@ -41,21 +43,21 @@ __global__ void TabulateKernel(Groups table, const int32_t* sizes, int rows, int
   if (threadIdx.x == 0) table.spans[table.size() - 1] = {};
   __syncthreads();
 
-  // One warp counts the pieces, through all the spans.
+  // One warp then scans the number of row tiles, through all the spans.
   if (threadIdx.x >= kWarp) return;
-  const auto pieces = [&](int i) {
-    return (table.spans[i].end - table.spans[i].first + piece_length - 1) / piece_length;
+  const auto row_tiles = [&](int i) {
+    return (table.spans[i].end - table.spans[i].begin + tile_rows - 1) / tile_rows;
   };
-  ScanInWarp(table.size(), pieces,
-             [&](int i, int64_t before, int64_t) { table.spans[i].first_piece = before; });
+  WarpScan(table.size(), row_tiles,
+           [&](int i, int64_t before, int64_t) { table.spans[i].first_tile = before; });
 }
 
 }  // namespace
 
-cudaError_t Tabulate(const Groups& groups, const int32_t* sizes, int rows, int piece_length,
-                     cudaStream_t stream) {
-  const int threads = kWarp * min(groups.examples, kMostWarps);
-  TabulateKernel<<<1, threads, 0, stream>>>(groups, sizes, rows, piece_length);
+cudaError_t BuildGroupTable(const GroupTable& table, const int32_t* sizes, int rows, int tile_rows,
+                            cudaStream_t stream) {
+  const int threads = kWarp * min(table.examples, kMaxWarps);
+  GroupTableKernel<<<1, threads, 0, stream>>>(table, sizes, rows, tile_rows);
   return cudaGetLastError();
 }
 

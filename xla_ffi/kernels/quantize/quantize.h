@@ -1,13 +1,13 @@
-// The way into the kernel of `quantize`, for the handlers that launch it.
+// The host's entry points to the kernels that quantize a batch of matrices to blockwise FP8.
 #pragma once
 
-#include "handlers/checks.h"
+#include "kernels/common/dtype.h"
 #include "kernels/common/groups.h"
 
 namespace jaxbf16::quantize {
 
-// Scales are laid out for the GEMM: those of 1x128 blocks column-major, those of 128x1 blocks
-// row-major, and those of tiles like their values.
+// Scales are laid out as the GEMM reads them: column-major for 1x128 blocks, row-major for 128x1
+// blocks, and like their values for 128x128 blocks.
 struct Output {
   Blocking blocking = Blocking::kNone;
   uint8_t* values = nullptr;
@@ -17,30 +17,29 @@ struct Output {
 struct Problem {
   const void* x;
   int64_t rows, columns;
-  int64_t padded_rows;  // Those of the column-major result. Without groups, they are x's.
+  int64_t padded_rows;  // The column-major result has this many. Only groups add any padding.
   Output row_major, column_major;
   bool power_of_two;
-  bool starts_next = false;  // The stream's next kernel may start, and waits for what it needs.
-  Groups groups;             // If it has spans, each of their pieces is one row of tiles.
+  bool launch_dependents =
+      false;          // This allows a programmatic dependent launch of the next kernel.
+  GroupTable groups;  // If it has spans, the grid's rows follow its row tiles.
 };
 
-// For x[G, R, C], with no groups, and no outputs yet.
-Problem ProblemFor(ffi::AnyBuffer x, bool power_of_two);
-
-// Checks `results` as the values and scales of each orientation, for each problem in turn.
-ffi::Error TakeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
-                       Blocking row_major, Blocking column_major,
-                       std::initializer_list<Problem*> problems);
-
-// A thread block for each tile of each matrix.
+// The grid has one CTA for each 128x128 tile of each matrix.
 struct Grid {
-  uint32_t down, across, tiles;
+  uint32_t row_tiles, column_tiles, ctas;
 };
 
-ffi::Error GridFor(const Problem& problem, int64_t matrices, Grid& grid);
+// Quantizes x, whose type is bf16, f16 or f32.
+cudaError_t Launch(const Problem& problem, Grid grid, DType type, bool e5m2, cudaStream_t stream);
 
-// For `matrices` of x, in bf16, f16 or f32.
-ffi::Error Launch(const Problem& problem, int64_t matrices, ffi::DataType input, bool e5m2,
-                  cudaStream_t stream);
+// Quantizes silu(gate) * up, where gate is the problem's x. Both inputs are bf16.
+cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool e5m2,
+                         cudaStream_t stream);
+
+// Quantizes the gradients of gate and up, given `dh`, the gradient of their product. Each problem
+// has one of the two as its x, and that one's gradient as its outputs. All inputs are bf16.
+cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up, const void* dh,
+                                  Grid grid, bool e5m2, cudaStream_t stream);
 
 }  // namespace jaxbf16::quantize

@@ -1,36 +1,38 @@
-// The handler that quantizes a SwiGLU's product, or its two gradients, and never stores them wide.
+// The kernels that quantize a SwiGLU's product, or its two gradients, without storing them in bf16.
 //
-// It takes gate[G, R, C] and up in bf16, and for the gradients that of the product too. Each is
-// computed in float32 and rounded to bf16, as if it had been stored.
-#include "handlers/handlers.h"
+// Each value is computed in float32 and rounded to bf16, so the bytes are those that `quantize`
+// would give for a stored one.
+#include "kernels/quantize/quantize.h"
 #include "kernels/quantize/tile.cuh"
 
 namespace jaxbf16::quantize {
 namespace {
 
 using Pair = __nv_bfloat162;
-using Row = Octet<Pair>;
-using Patch = Row[kPatch];
+using Row = Vec8<Pair>;
+using Fragment = Row[kFragment];
 
 __device__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-// The compiler must not see through this, or it would keep the float32 values too, and spill.
-__device__ Pair Rounded(float x, float y) {
+// The empty asm hides the rounding from the compiler, which would otherwise keep the float32 values
+// in registers too, and spill.
+__device__ Pair RoundToBf16(float x, float y) {
   Pair pair = __floats2bfloat162_rn(x, y);
   asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(pair)));
   return pair;
 }
 
-// Few blocks fit on a multiprocessor, and memory would idle while they compute. So each asks L2 for
-// a tile that starts a little later.
+// Few CTAs fit on an SM, and memory would idle while they compute. So each CTA prefetches into L2
+// the tile of one that starts a little later.
 __device__ void PrefetchLaterTile(const Problem& p, Grid grid,
                                   std::initializer_list<const void*> arrays) {
-  constexpr uint32_t kAhead = 100;  // From 200 on, it did more harm than good.
-  const uint32_t later = blockIdx.x + kAhead, down = later / grid.across;
-  const int64_t row = down % grid.down * int64_t{kBlock} + threadIdx.x / 2;
-  const int64_t column = later % grid.across * int64_t{kBlock} + threadIdx.x % 2 * kBlock / 2;
-  if (later >= grid.tiles || row >= p.rows || column >= p.columns) return;
-  const int64_t offset = (down / grid.down * p.rows + row) * p.columns + column;
+  // Twice this many CTAs ahead, the prefetch costs more than it saves.
+  constexpr uint32_t kAhead = 100;
+  const uint32_t later = blockIdx.x + kAhead, row_tile = later / grid.column_tiles;
+  const int64_t row = row_tile % grid.row_tiles * int64_t{kBlock} + threadIdx.x / 2;
+  const int64_t column = later % grid.column_tiles * int64_t{kBlock} + threadIdx.x % 2 * kBlock / 2;
+  if (later >= grid.ctas || row >= p.rows || column >= p.columns) return;
+  const int64_t offset = (row_tile / grid.row_tiles * p.rows + row) * p.columns + column;
 #pragma unroll
   for (const void* array : arrays) {
     asm volatile(
@@ -38,92 +40,61 @@ __device__ void PrefetchLaterTile(const Problem& p, Grid grid,
   }
 }
 
-// `p` has the gate, and the product's outputs.
 template <__nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(kThreads, 3)
-    Product(const Problem p, const void* x_up, Grid grid) {
-  __shared__ Shared shared;
+    SwigluKernel(const Problem p, const void* x_up, Grid grid) {
+  __shared__ SharedStorage smem;
   const Tile tile(p, grid);
-  Patch h;
+  Fragment h;
   const auto multiply = [&](int i, const Row& gate, const Row& up) {
 #pragma unroll
-    for (int j = 0; j < kOctet / 2; ++j) {
+    for (int j = 0; j < kVecSize / 2; ++j) {
       const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]);
-      h[i].pairs[j] = Rounded(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
+      h[i].pairs[j] = RoundToBf16(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
     }
   };
-  tile.Read<Pair>(p, multiply, p.x, x_up);
+  tile.Load<Pair>(p, multiply, p.x, x_up);
   PrefetchLaterTile(p, grid, {p.x, x_up});
-  Write<kFormat>(p, tile, h, shared);
+  QuantizeTile<kFormat>(p, tile, h, smem);
 }
 
-// Each problem has one input, and the outputs of its gradient.
 template <__nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(kThreads, 2)
-    Gradients(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
-  __shared__ Shared shared[2];  // One each, for `Write` does not end with a barrier.
+    SwigluGradientsKernel(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
+  // Each gradient has its own smem, because `QuantizeTile` does not end with a barrier.
+  __shared__ SharedStorage smem[2];
   const Tile tile(of_gate, grid);
-  Patch d_gate, d_up;
+  Fragment d_gate, d_up;
   const auto differentiate = [&](int i, const Row& gate, const Row& up, const Row& dh) {
 #pragma unroll
-    for (int j = 0; j < kOctet / 2; ++j) {
+    for (int j = 0; j < kVecSize / 2; ++j) {
       const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]), d = Widen(dh.pairs[j]);
       const float2 s = {Sigmoid(g.x), Sigmoid(g.y)};
-      d_gate[i].pairs[j] = Rounded(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
-                                   d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
-      d_up[i].pairs[j] = Rounded(d.x * (g.x * s.x), d.y * (g.y * s.y));
+      d_gate[i].pairs[j] = RoundToBf16(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
+                                       d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
+      d_up[i].pairs[j] = RoundToBf16(d.x * (g.x * s.x), d.y * (g.y * s.y));
     }
   };
-  tile.Read<Pair>(of_gate, differentiate, of_gate.x, of_up.x, x_dh);
+  tile.Load<Pair>(of_gate, differentiate, of_gate.x, of_up.x, x_dh);
   PrefetchLaterTile(of_gate, grid, {of_gate.x, of_up.x, x_dh});
-  Write<kFormat>(of_gate, tile, d_gate, shared[0]);
-  Write<kFormat>(of_up, tile, d_up, shared[1]);
-}
-
-ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer gate,
-                          ffi::AnyBuffer up, ffi::RemainingArgs gradient,
-                          ffi::RemainingRets results, Blocking row_major, Blocking column_major,
-                          bool e5m2, bool power_of_two) {
-  RETURN_IF_ERROR(CheckHopper("swiglu", device));
-  RETURN_IF_ERROR(CheckRank("swiglu: gate", gate, 3));
-  const Shape shape = ShapeOf(gate);
-  RETURN_IF_ERROR(CheckBuffer("swiglu: gate", gate, {ffi::BF16}, shape));
-  RETURN_IF_ERROR(CheckBuffer("swiglu: up", up, {ffi::BF16}, shape));
-  if (gradient.size() > 1) {
-    return Invalid("swiglu: needs 2 or 3 operands, got ", 2 + gradient.size());
-  }
-  Problem first = ProblemFor(gate, power_of_two), second = ProblemFor(up, power_of_two);
-  Grid grid;
-  RETURN_IF_ERROR(GridFor(first, shape[0], grid));
-
-  if (gradient.empty()) {
-    RETURN_IF_ERROR(TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&first}));
-    const auto kernel = e5m2 ? Product<__NV_E5M2> : Product<__NV_E4M3>;
-    if (grid.tiles) kernel<<<grid.tiles, kThreads, 0, stream>>>(first, second.x, grid);
-  } else {
-    const auto dh = gradient.get<ffi::AnyBuffer>(0);
-    if (dh.has_error()) return dh.error();
-    RETURN_IF_ERROR(CheckBuffer("swiglu: the gradient", *dh, {ffi::BF16}, shape));
-    RETURN_IF_ERROR(
-        TakeOutputs(results, shape[0], e5m2, row_major, column_major, {&first, &second}));
-    const auto kernel = e5m2 ? Gradients<__NV_E5M2> : Gradients<__NV_E4M3>;
-    if (grid.tiles)
-      kernel<<<grid.tiles, kThreads, 0, stream>>>(first, second, dh->untyped_data(), grid);
-  }
-  return CheckCuda("swiglu", cudaGetLastError());
+  QuantizeTile<kFormat>(of_gate, tile, d_gate, smem[0]);
+  QuantizeTile<kFormat>(of_up, tile, d_up, smem[1]);
 }
 
 }  // namespace
 
-DEFINE_HANDLER(Jaxbf16QuantizeSwiglu, QuantizeSwiglu,
-               BindStreamAndDevice()
-                   .Arg<ffi::AnyBuffer>()  // gate
-                   .Arg<ffi::AnyBuffer>()  // up
-                   .RemainingArgs()        // gradient
-                   .RemainingRets()
-                   .Attr<Blocking>("row_major")
-                   .Attr<Blocking>("column_major")
-                   .Attr<bool>("e5m2")
-                   .Attr<bool>("power_of_two"));
+cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool e5m2,
+                         cudaStream_t stream) {
+  const auto kernel = e5m2 ? SwigluKernel<__NV_E5M2> : SwigluKernel<__NV_E4M3>;
+  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(problem, up, grid);
+  return cudaGetLastError();
+}
+
+cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up, const void* dh,
+                                  Grid grid, bool e5m2, cudaStream_t stream) {
+  const auto kernel = e5m2 ? SwigluGradientsKernel<__NV_E5M2> : SwigluGradientsKernel<__NV_E4M3>;
+  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(of_gate, of_up, dh, grid);
+  return cudaGetLastError();
+}
 
 }  // namespace jaxbf16::quantize

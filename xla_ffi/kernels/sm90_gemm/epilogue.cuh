@@ -1,7 +1,8 @@
-// Takes the sums to the result, through the panels, in as many rounds as those need.
+// The consumers' side of the epilogue, which stages the accumulators in smem subtiles.
+//
+// Most subtiles then go to a store warp (epilogue_store.cuh), and the consumers move on to the next
+// tile. The consumers store them only to apply a fusion, or to end a narrow GEMM sooner.
 #pragma once
-
-#include <cuda.h>
 
 #include "kernels/sm90_gemm/epilogue_fusion.cuh"
 #include "kernels/sm90_gemm/epilogue_subtile.cuh"
@@ -9,200 +10,174 @@
 
 namespace jaxbf16::gemm {
 
-struct Destination {
-  Result result;
+struct EpilogueParams {
+  Output out;
   int m, n;
-  Exit exit;
+  StoreMode store_mode;
   bool transposed;
 
+  // A fusion rounds only once, at its end, so it needs float32 subtiles whatever the output type.
   template <typename C>
-  __device__ bool in_floats() const {
-    return !C::kPlain && (result.type == Type::kF32 || exit == Exit::kThreads);
+  __device__ bool stages_f32() const {
+    return !C::kBf16Only && (out.type == DType::kF32 || store_mode == StoreMode::kFused);
   }
 
-  // Only b's rows fill a tile that is narrower than a square.
+  // A tile with fewer than 64 columns is only ever planned with A and B swapped.
   template <typename C>
   __device__ bool is_transposed() const {
-    return C::kColumns < kSlab || (!C::kPlain && transposed);
+    return C::kTileN < kWgmmaM || (!C::kBf16Only && transposed);
   }
 
+  // A tile whose subtiles do not all fit in smem is stored in several rounds.
   template <typename C>
-  __device__ int panels_per_round() const {
-    return in_floats<C>() ? C::kPanels / 2 * 2 : C::kPanels;
+  __device__ int subtiles_per_round() const {
+    return stages_f32<C>() ? C::kSubtiles / 2 * 2 : C::kSubtiles;
   }
 
-  // Nothing overlaps a block's last tile. If that is one panel, threads store it the sooner.
+  // No mainloop hides the store of a CTA's last tile. If that is one subtile for each warpgroup,
+  // the consumers' own stores finish sooner than TMA would.
   template <typename C>
-  __device__ bool skips_copy(const Job& job) const {
-    return C::kCanSkipCopy && job.is_last && !in_floats<C>();
+  __device__ bool bypasses_tma(const WorkTile& work) const {
+    return C::kCanBypassTma && work.is_last && !stages_f32<C>();
   }
 };
 
-// The thread that hands a warpgroup's panels to the copy engine, and waits in its stead.
-template <typename C, typename Scheduler>
-__device__ void Store(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& map,
-                      const Destination& to, int warpgroup) {
-  const int panels = Squares<C>::kCount << to.in_floats<C>();
-  const int per_round = to.panels_per_round<C>();
-  const bool adds = !C::kPlain && to.exit == Exit::kCopyAdd;
-  uint32_t parity = 0;
-  scheduler.ForEachJob([&](const Job& job) {
-    if (to.skips_copy<C>(job)) return;
-    const Tile tile = scheduler.Locate(job);
-    const auto for_panels = [&](int first, int count, auto visit) {
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        const int2 corner = Squares<C>::Corner(tile, warpgroup, first + i, to.in_floats<C>(),
-                                               to.is_transposed<C>());
-        const int32_t at[] = {corner.x, corner.y, tile.batch};
-        visit(at, shared.panels[warpgroup] + i * kPanelBytes);
-      }
-    };
-    if (adds) for_panels(0, panels, [&](auto& at, auto) { PrefetchBox(&map, at); });
-
-#pragma unroll 1
-    for (int first = 0; first < panels; first += per_round, parity ^= 1) {
-      Await(shared.panels_full[warpgroup], parity);
-      for_panels(first, min(per_round, panels - first), [&](auto& at, const uint8_t* from) {
-        if (adds) {
-          ptx::cp_reduce_async_bulk_tensor(ptx::space_global, ptx::space_shared, ptx::op_add, &map,
-                                           at, from);
-        } else {
-          ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at, from);
-        }
-        ptx::cp_async_bulk_commit_group();
-        // The copy engine works in order. One panel at a time lets the next tile's loads through.
-        if (!job.is_last) ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-      });
-      ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
-      ptx::mbarrier_arrive(&shared.panels_empty[warpgroup]);
-    }
-  });
-}
-
+// Calls `use` with `flag` as a compile-time constant.
 template <typename Use>
-__device__ void WithConstant(bool flag, Use use) {
+__device__ void DispatchBool(bool flag, Use use) {
   flag ? use(std::true_type{}) : use(std::false_type{});
 }
 
-// One warpgroup's part.
+// Each consumer warpgroup has its own epilogue, subtiles and barriers.
 template <typename C>
 class Epilogue {
  public:
-  __device__ Epilogue(Shared<C>& shared, const Destination& to, int warpgroup)
-      : shared_(shared), panels_(shared.panels[warpgroup]), to_(to), warpgroup_(warpgroup) {}
+  __device__ Epilogue(SharedStorage<C>& smem, const EpilogueParams& params, int warpgroup)
+      : smem_(smem), subtiles_(smem.subtiles[warpgroup]), params_(params), warpgroup_(warpgroup) {}
 
-  // Overwrites `sums`. `locate()` gives their tile.
-  template <typename Locate>
-  __device__ void Run(const Job& job, Sums<C>& sums, Locate locate) {
-    if constexpr (!C::kPlain) {
-      if (to_.in_floats<C>()) return RunInFloats(sums, locate);
+  // This overwrites `acc`. Only the paths that need the tile's coordinates call `get_coord()`.
+  template <typename GetCoord>
+  __device__ void Run(const WorkTile& work, Accumulators<C>& acc, GetCoord get_coord) {
+    if constexpr (!C::kBf16Only) {
+      if (params_.stages_f32<C>()) return RunF32(acc, get_coord);
     }
-    StageHalves(sums);
-    to_.skips_copy<C>(job) ? StorePanel(locate()) : HandOverPanels();
+    Stage16Bit(acc);
+    params_.bypasses_tma<C>(work) ? StoreWithoutTma(get_coord()) : CommitSubtiles();
   }
 
  private:
-  using Square = Squares<C>;
+  using Layout = SubtileLayout<C>;
 
-  __device__ bool transposed() const { return to_.is_transposed<C>(); }
+  __device__ bool transposed() const { return params_.is_transposed<C>(); }
 
-  __device__ void AwaitPanels() { Await(shared_.panels_empty[warpgroup_], parity_ ^ 1); }
+  // Waits until the store warp has read the previous subtiles.
+  __device__ void AcquireSubtiles() { WaitBarrier(smem_.subtiles_empty[warpgroup_], phase_ ^ 1); }
 
-  __device__ void HandOverPanels() {
+  // Makes the subtiles visible to TMA, and hands them to the store warp.
+  __device__ void CommitSubtiles() {
     ptx::fence_proxy_async(ptx::space_shared);
-    ptx::mbarrier_arrive(&shared_.panels_full[warpgroup_]);
-    parity_ ^= 1;
+    ptx::mbarrier_arrive(&smem_.subtiles_full[warpgroup_]);
+    phase_ ^= 1;
   }
 
-  __device__ void StageHalves(const Sums<C>& sums) {
-    static_assert(Square::kCount <= C::kPanels, "16-bit results leave in one round");
-    AwaitPanels();
-    WithConstant(transposed(), [&](auto transposed) {
-      WithConstant(C::kPlain || to_.result.type == Type::kBf16, [&](auto bf16) {
+  // Rounds the accumulators to bf16 or f16, and writes them all to the subtiles.
+  __device__ void Stage16Bit(const Accumulators<C>& acc) {
+    static_assert(Layout::kChunks <= C::kSubtiles, "16-bit results are stored in one round");
+    AcquireSubtiles();
+    DispatchBool(transposed(), [&](auto transposed) {
+      DispatchBool(C::kBf16Only || params_.out.type == DType::kBf16, [&](auto bf16) {
 #pragma unroll
-        for (int i = 0; i < Square::kCount; ++i) {
-          Square::template StageHalves<decltype(transposed)::value, decltype(bf16)::value>(
-              sums + i * Square::kSums, panels_ + i * kPanelBytes);
+        for (int i = 0; i < Layout::kChunks; ++i) {
+          Layout::template Write16Bit<decltype(transposed)::value, decltype(bf16)::value>(
+              acc + i * Layout::kAccPerChunk, subtiles_ + i * kSubtileBytes);
         }
       });
     });
   }
 
-  __device__ void StorePanel(const Tile& tile) {
+  // Copies the one 16-bit subtile to global memory, with 16 bytes in each store.
+  __device__ void StoreWithoutTma(const TileCoord& tile) {
     constexpr int kRowsAtOnce = kWarpgroup / 8;
-    const uint32_t thread = FreshIndexInWarpgroup(), piece = thread % 8;
-    const int2 corner = Square::Corner(tile, warpgroup_, 0, false, transposed());
-    const int column = corner.x + piece * 8;
-    auto* to = static_cast<uint16_t*>(to_.result.values) +
-               (int64_t{tile.batch} * to_.m + corner.y) * to_.n + column;
+    const uint32_t thread = RereadThreadInWarpgroup(), vector = thread % 8;
+    const int2 origin = Layout::Origin(tile, warpgroup_, 0, false, transposed());
+    const int column = origin.x + vector * 8;
+    auto* to = static_cast<uint16_t*>(params_.out.values) +
+               (int64_t{tile.batch} * params_.m + origin.y) * params_.n + column;
     SyncWarpgroup(warpgroup_);
 #pragma unroll
-    for (int i = 0; i < Square::kWidth / kRowsAtOnce; ++i) {
+    for (int i = 0; i < Layout::kChunkN / kRowsAtOnce; ++i) {
       const int row = i * kRowsAtOnce + thread / 8;
-      const uint4 eight = InShared<uint4>(SharedAddress(panels_) + Swizzled(row, piece));
-      if (corner.y + row < to_.m && column < to_.n) {
-        *reinterpret_cast<uint4*>(to + int64_t{row} * to_.n) = eight;
+      const uint4 eight = SmemAt<uint4>(SmemAddress(subtiles_) + Swizzle128(row, vector));
+      if (origin.y + row < params_.m && column < params_.n) {
+        *reinterpret_cast<uint4*>(to + int64_t{row} * params_.n) = eight;
       }
     }
   }
 
-  // Moving the sums down after each round lets one copy of this code serve them all.
-  template <typename Locate>
-  __device__ void RunInFloats(Sums<C>& sums, Locate locate) {
-    constexpr int kPerRound = std::min(C::kPanels / 2, Square::kCount);
-    constexpr int kTaken = kPerRound * Square::kSums;
-    static_assert(Square::kCount % kPerRound == 0);
-    const bool by_threads = C::kCanFinish && to_.exit == Exit::kThreads;
+  // Stages and stores the accumulators in float32, in as many rounds as the subtiles need.
+  template <typename GetCoord>
+  __device__ void RunF32(Accumulators<C>& acc, GetCoord get_coord) {
+    constexpr int kChunksPerRound = std::min(C::kSubtiles / 2, Layout::kChunks);
+    constexpr int kAccPerRound = kChunksPerRound * Layout::kAccPerChunk;
+    static_assert(Layout::kChunks % kChunksPerRound == 0);
+    const bool fused = C::kCanFuse && params_.store_mode == StoreMode::kFused;
 #pragma unroll 1
-    for (int first = 0; first < Square::kCount; first += kPerRound) {
-      by_threads ? SyncWarpgroup(warpgroup_) : AwaitPanels();
-      WithConstant(transposed(), [&](auto transposed) {
+    for (int first = 0; first < Layout::kChunks; first += kChunksPerRound) {
+      // Wait for whoever read the previous round, and write this one.
+      fused ? SyncWarpgroup(warpgroup_) : AcquireSubtiles();
+      DispatchBool(transposed(), [&](auto transposed) {
 #pragma unroll
-        for (int i = 0; i < kPerRound; ++i) {
-          Square::template StageFloats<decltype(transposed)::value>(sums + i * Square::kSums,
-                                                                    panels_ + 2 * i * kPanelBytes);
+        for (int i = 0; i < kChunksPerRound; ++i) {
+          Layout::template WriteF32<decltype(transposed)::value>(acc + i * Layout::kAccPerChunk,
+                                                                 subtiles_ + 2 * i * kSubtileBytes);
         }
       });
+
+      // Registers cannot be indexed at run time. Shifting them down lets one copy of this loop's
+      // body serve every round.
 #pragma unroll
-      for (int i = kTaken; i < C::kColumns / 2; ++i) sums[i - kTaken] = sums[i];
-      if (!by_threads) {
-        HandOverPanels();
-      } else if constexpr (C::kCanFinish) {
-        to_.n % 4 == 0 ? FinishPanels<4>(locate(), 2 * first, 2 * kPerRound)
-                       : FinishPanels<1>(locate(), 2 * first, 2 * kPerRound);
+      for (int i = kAccPerRound; i < C::kTileN / 2; ++i) acc[i - kAccPerRound] = acc[i];
+
+      if (!fused) {
+        CommitSubtiles();
+      } else if constexpr (C::kCanFuse) {
+        params_.n % 4 == 0 ? StoreFused<4>(get_coord(), 2 * first, 2 * kChunksPerRound)
+                           : StoreFused<1>(get_coord(), 2 * first, 2 * kChunksPerRound);
       }
     }
   }
 
-  // A warp takes 16 rows of a panel at a time, and each lane kWidth neighbours in some of them.
+  // Reads `count` float32 subtiles back for the fusion. A warp's task is 16 rows of one subtile, in
+  // which each lane takes kWidth adjacent columns of every kWidth-th row.
   template <int kWidth>
-  __device__ void FinishPanels(const Tile& tile, int first, int count) {
-    constexpr uint32_t kTurnsPerPanel = Square::kWidth / kFinishedAtOnce, kAcross = kWarp / kWidth;
-    const uint32_t thread = FreshIndexInWarpgroup(), lane = thread % kWarp;
-    const uint32_t column = lane % kAcross * kWidth;
+  __device__ void StoreFused(const TileCoord& tile, int first, int count) {
+    constexpr uint32_t kTasksPerSubtile = Layout::kChunkN / kFusedPerThread;
+    constexpr uint32_t kLanesPerRow = kWarp / kWidth;
+    const uint32_t thread = RereadThreadInWarpgroup(), lane = thread % kWarp;
+    const uint32_t column = lane % kLanesPerRow * kWidth;
     SyncWarpgroup(warpgroup_);
 #pragma unroll 1
-    for (uint32_t turn = thread / kWarp; turn < count * kTurnsPerPanel; turn += 4) {
-      const uint32_t panel = turn / kTurnsPerPanel;
-      const uint32_t row = turn % kTurnsPerPanel * kFinishedAtOnce + lane / kAcross;
+    for (uint32_t task = thread / kWarp; task < count * kTasksPerSubtile; task += 4) {
+      const uint32_t subtile = task / kTasksPerSubtile;
+      const uint32_t row = task % kTasksPerSubtile * kFusedPerThread + lane / kLanesPerRow;
       const uint32_t from =
-          SharedAddress(panels_) + panel * kPanelBytes + column % 4 * sizeof(float);
-      Vector<float, kWidth> sums[kFinishedAtOnce / kWidth];
+          SmemAddress(subtiles_) + subtile * kSubtileBytes + column % 4 * sizeof(float);
+      Vector<float, kWidth> acc[kFusedPerThread / kWidth];
 #pragma unroll
-      for (int i = 0; i < kFinishedAtOnce / kWidth; ++i) {
-        sums[i] = InShared<Vector<float, kWidth>>(from + Swizzled(row + i * kWidth, column / 4));
+      for (int i = 0; i < kFusedPerThread / kWidth; ++i) {
+        acc[i] = SmemAt<Vector<float, kWidth>>(from + Swizzle128(row + i * kWidth, column / 4));
       }
-      const int2 corner = Square::Corner(tile, warpgroup_, first + panel, true, transposed());
-      Finish(to_.result, to_.m, to_.n, tile.batch, corner.y + row, corner.x + column, sums);
+      const int2 origin = Layout::Origin(tile, warpgroup_, first + subtile, true, transposed());
+      ApplyFusionAndStore(params_.out, params_.m, params_.n, tile.batch, origin.y + row,
+                          origin.x + column, acc);
     }
   }
 
-  Shared<C>& shared_;
-  uint8_t* const panels_;
-  const Destination& to_;
+  SharedStorage<C>& smem_;
+  uint8_t* const subtiles_;
+  const EpilogueParams& params_;
   const int warpgroup_;
-  uint32_t parity_ = 0;
+  uint32_t phase_ = 0;
 };
 
 }  // namespace jaxbf16::gemm

@@ -1,4 +1,4 @@
-// What follows the product, for a patch of the result: bias, addend, activation and rounding.
+// The elementwise operations that are fused into the epilogue: bias, addend, GELU and rounding.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,77 +10,83 @@ namespace jaxbf16::gemm {
 
 template <typename T, int kCount>
 struct alignas(kCount * sizeof(T)) Vector {
-  T of[kCount];
+  T elements[kCount];
 };
 
-// Calls `use` with a pointer of the C++ type that `type` names.
+// Calls `use` with `data` as a pointer to the C++ type that `type` names.
 template <typename Use>
-__device__ void WithType(Type type, const void* data, Use use) {
+__device__ void DispatchType(DType type, const void* data, Use use) {
   void* bytes = const_cast<void*>(data);
-  if (type == Type::kBf16) {
+  if (type == DType::kBf16) {
     use(static_cast<__nv_bfloat16*>(bytes));
-  } else if (type == Type::kF16) {
+  } else if (type == DType::kF16) {
     use(static_cast<__half*>(bytes));
   } else {
     use(static_cast<float*>(bytes));
   }
 }
 
-// The tanh form, as x * sigmoid(2u). The hardware's tanh is too coarse for a float32 result.
+// This is GELU's tanh approximation. It is written as x * sigmoid(2u), because the hardware's tanh
+// is too coarse for a float32 result.
 __device__ inline float Gelu(float x) {
   const float u = x * fmaf(x * x, 0.044715f * 0.7978845608f, 0.7978845608f);
   return __fdividef(x, 1 + __expf(-2 * u));
 }
 
-inline constexpr int kFinishedAtOnce = 16;  // By one thread, so that their loads overlap.
+// A thread takes this many elements at once, so that their loads overlap.
+inline constexpr int kFusedPerThread = 16;
 
-// Takes kWidth columns from `column` on, in every kWidth-th row from `row` on. kWidth divides n.
+// `acc` has kWidth columns from `column` on, in every kWidth-th row from `row` on. kWidth must
+// divide n.
 template <int kWidth>
-__device__ void Finish(const Result& out, int m, int n, int batch, int row, int column,
-                       Vector<float, kWidth> (&sums)[kFinishedAtOnce / kWidth]) {
+__device__ void ApplyFusionAndStore(const Output& out, int m, int n, int batch, int row, int column,
+                                    Vector<float, kWidth> (&acc)[kFusedPerThread / kWidth]) {
   if (column >= n) return;
   const int64_t first = (int64_t{batch} * m + row) * n + column;
   const auto vector_at = [](auto* address) {
     return reinterpret_cast<Vector<std::remove_pointer_t<decltype(address)>, kWidth>*>(address);
   };
-  // `visit` gets each row's sums, whether the result has that row, and where it starts there.
+  // `visit` gets a row's accumulators, whether the row is in bounds, and its offset in the result.
   const auto for_rows = [&](auto visit) {
 #pragma unroll
-    for (int i = 0; i < kFinishedAtOnce / kWidth; ++i) {
-      visit(sums[i].of, row + i * kWidth < m, first + int64_t{i * kWidth} * n);
+    for (int i = 0; i < kFusedPerThread / kWidth; ++i) {
+      visit(acc[i].elements, row + i * kWidth < m, first + int64_t{i * kWidth} * n);
     }
   };
   const auto add = [](float* to, const auto& terms) {
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) to[j] += float(terms.of[j]);
+    for (int j = 0; j < kWidth; ++j) to[j] += float(terms.elements[j]);
   };
 
+  // Each operation works in float32.
   if (out.bias) {
-    WithType(out.bias_type, out.bias, [&](auto* bias) {
+    DispatchType(out.bias_type, out.bias, [&](auto* bias) {
       const auto terms = *vector_at(bias + column);
-      for_rows([&](float* sum, bool, int64_t) { add(sum, terms); });
+      for_rows([&](float* row_acc, bool, int64_t) { add(row_acc, terms); });
     });
   }
   if (out.addend) {
-    WithType(out.type, out.addend, [&](auto* addend) {
+    DispatchType(out.type, out.addend, [&](auto* addend) {
       using Terms = std::remove_pointer_t<decltype(vector_at(addend))>;
-      for_rows([&](float* sum, bool inside, int64_t at) {
-        add(sum, inside ? Terms(*vector_at(addend + at)) : Terms{});
+      for_rows([&](float* row_acc, bool in_bounds, int64_t offset) {
+        add(row_acc, in_bounds ? Terms(*vector_at(addend + offset)) : Terms{});
       });
     });
   }
   if (out.gelu) {
-    for_rows([](float* sum, bool, int64_t) {
+    for_rows([](float* row_acc, bool, int64_t) {
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) sum[j] = Gelu(sum[j]);
+      for (int j = 0; j < kWidth; ++j) row_acc[j] = Gelu(row_acc[j]);
     });
   }
-  WithType(out.type, out.values, [&](auto* values) {
-    for_rows([&](const float* sum, bool inside, int64_t at) {
+
+  // Round once, and store.
+  DispatchType(out.type, out.values, [&](auto* values) {
+    for_rows([&](const float* row_acc, bool in_bounds, int64_t offset) {
       std::remove_pointer_t<decltype(vector_at(values))> rounded;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) rounded.of[j] = sum[j];
-      if (inside) *vector_at(values + at) = rounded;
+      for (int j = 0; j < kWidth; ++j) rounded.elements[j] = row_acc[j];
+      if (in_bounds) *vector_at(values + offset) = rounded;
     });
   });
 }

@@ -1,60 +1,114 @@
-// The warp that stores a warpgroup's panels for a ragged product, where a tile may reach into the
-// next group. The copy engine cannot leave those rows out, so the lanes store such panels.
+// The store warps. Each moves one consumer warpgroup's subtiles from smem to global memory, and
+// waits for TMA so that the consumers do not have to.
 #pragma once
+
+#include <cuda.h>
 
 #include "kernels/sm90_gemm/epilogue.cuh"
 
 namespace jaxbf16::gemm {
 
+// One thread runs this, in dense and K-grouped GEMMs.
 template <typename C, typename Scheduler>
-__device__ void StoreRows(Shared<C>& shared, const Scheduler& scheduler, const CUtensorMap& map,
-                          const Destination& to, int warpgroup) {
-  constexpr int kPerRow = 128 / sizeof(uint4), kRowsAtOnce = kWarp / kPerRow;
-  const bool in_floats = to.in_floats<C>();
-  const int per_vector = in_floats ? 4 : 8;
-  const int64_t stride = to.n / per_vector;
-  auto* const out = static_cast<uint4*>(to.result.values);
+__device__ void StoreSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler,
+                              const CUtensorMap& map, const EpilogueParams& params, int warpgroup) {
+  const int subtiles = SubtileLayout<C>::kChunks << params.stages_f32<C>();
+  const int per_round = params.subtiles_per_round<C>();
+  const bool reduce_add = !C::kBf16Only && params.store_mode == StoreMode::kTmaReduceAdd;
+  uint32_t phase = 0;
+  scheduler.ForEachWorkTile([&](const WorkTile& work) {
+    if (params.bypasses_tma<C>(work)) return;
+    const TileCoord tile = scheduler.CoordOf(work);
+    const auto for_subtiles = [&](int first, int count, auto visit) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        const int2 origin = SubtileLayout<C>::Origin(
+            tile, warpgroup, first + i, params.stages_f32<C>(), params.is_transposed<C>());
+        const int32_t coords[] = {origin.x, origin.y, tile.batch};
+        visit(coords, smem.subtiles[warpgroup] + i * kSubtileBytes);
+      }
+    };
 
-  // All these warps share the zeros, and write them while the first tiles are multiplied.
-  scheduler.ForEachRest([&](int first, int end) {
-    const int block = blockIdx.y * gridDim.x + blockIdx.x;
-    const int thread = (block * C::kWarpgroups + warpgroup) * kWarp + Lane();
-    const int threads = gridDim.y * gridDim.x * C::kWarpgroups * kWarp;
-    for (int64_t i = first * stride + thread; i < end * stride; i += threads) out[i] = {};
+    // A reduction reads the old result, so bring that into L2 during the mainloop.
+    if (reduce_add)
+      for_subtiles(0, subtiles, [&](auto& coords, auto) { PrefetchBox(&map, coords); });
+
+    // In each round, wait for the consumers, store their subtiles, and hand the smem back.
+#pragma unroll 1
+    for (int first = 0; first < subtiles; first += per_round, phase ^= 1) {
+      WaitBarrier(smem.subtiles_full[warpgroup], phase);
+      for_subtiles(first, min(per_round, subtiles - first), [&](auto& coords, const uint8_t* from) {
+        if (reduce_add) {
+          ptx::cp_reduce_async_bulk_tensor(ptx::space_global, ptx::space_shared, ptx::op_add, &map,
+                                           coords, from);
+        } else {
+          ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, coords, from);
+        }
+        ptx::cp_async_bulk_commit_group();
+        // TMA works in order, so storing one subtile at a time lets the next tile's loads through.
+        if (!work.is_last) ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+      });
+      ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
+      ptx::mbarrier_arrive(&smem.subtiles_empty[warpgroup]);
+    }
+  });
+}
+
+// A whole warp runs this, in M-grouped GEMMs, where a tile may reach into another group's rows.
+template <typename C, typename Scheduler>
+__device__ void StoreGroupedSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler,
+                                     const CUtensorMap& map, const EpilogueParams& params,
+                                     int warpgroup) {
+  constexpr int kVectorsPerRow = 128 / sizeof(uint4), kRowsAtOnce = kWarp / kVectorsPerRow;
+  const bool f32 = params.stages_f32<C>();
+  const int per_vector = f32 ? 4 : 8;
+  const int64_t stride = params.n / per_vector;
+  auto* const out = static_cast<uint4*>(params.out.values);
+
+  // Rows that are in no group get zeros. All the grid's store warps share that work, and do it
+  // during the first mainloop.
+  scheduler.ForEachUngroupedSpan([&](int begin, int end) {
+    const int cta = blockIdx.y * gridDim.x + blockIdx.x;
+    const int thread = (cta * C::kConsumers + warpgroup) * kWarp + Lane();
+    const int threads = gridDim.y * gridDim.x * C::kConsumers * kWarp;
+    for (int64_t i = begin * stride + thread; i < end * stride; i += threads) out[i] = {};
   });
 
-  const int panels = Squares<C>::kCount << in_floats, per_round = to.panels_per_round<C>();
-  const int piece = Lane() % kPerRow, own_row = Lane() / kPerRow;
-  uint32_t parity = 0;
-  scheduler.ForEachJob([&](const Job& job) {
-    const Tile tile = scheduler.Locate(job);
+  const int subtiles = SubtileLayout<C>::kChunks << f32, per_round = params.subtiles_per_round<C>();
+  const int vector = Lane() % kVectorsPerRow, lane_row = Lane() / kVectorsPerRow;
+  uint32_t phase = 0;
+  scheduler.ForEachWorkTile([&](const WorkTile& work) {
+    const TileCoord tile = scheduler.CoordOf(work);
 #pragma unroll 1
-    for (int first = 0; first < panels; first += per_round, parity ^= 1) {
-      Await(shared.panels_full[warpgroup], parity);
+    for (int first = 0; first < subtiles; first += per_round, phase ^= 1) {
+      WaitBarrier(smem.subtiles_full[warpgroup], phase);
 #pragma unroll 1
-      for (int i = 0; i < min(per_round, panels - first); ++i) {
-        const int2 corner = Squares<C>::Corner(tile, warpgroup, first + i, in_floats, false);
-        if (corner.y >= tile.kept_first && corner.y + kSlab <= tile.kept_end) {
+      for (int i = 0; i < min(per_round, subtiles - first); ++i) {
+        // TMA stores a subtile that lies wholly inside the group.
+        const int2 origin = SubtileLayout<C>::Origin(tile, warpgroup, first + i, f32, false);
+        if (origin.y >= tile.store_begin && origin.y + kWgmmaM <= tile.store_end) {
           if (ElectOne()) {
-            const int32_t at[] = {corner.x, corner.y, 0};
-            ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, at,
-                                      shared.panels[warpgroup] + i * kPanelBytes);
+            const int32_t coords[] = {origin.x, origin.y, 0};
+            ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &map, coords,
+                                      smem.subtiles[warpgroup] + i * kSubtileBytes);
             ptx::cp_async_bulk_commit_group();
             ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});
           }
           continue;
         }
-        const int column = corner.x + piece * per_vector;
-        const int end = column < to.n ? min(tile.kept_end - corner.y, kSlab) : 0;
-        const uint32_t panel = SharedAddress(shared.panels[warpgroup]) + i * kPanelBytes;
-        uint4* const top = out + corner.y * stride + (in_floats ? column / 4 : column / 8);
+
+        // TMA cannot leave rows out, so the lanes store a partial subtile.
+        const int column = origin.x + vector * per_vector;
+        const int end = column < params.n ? min(tile.store_end - origin.y, kWgmmaM) : 0;
+        const uint32_t subtile = SmemAddress(smem.subtiles[warpgroup]) + i * kSubtileBytes;
+        uint4* const top = out + origin.y * stride + (f32 ? column / 4 : column / 8);
 #pragma unroll 2
-        for (int row = max(tile.kept_first - corner.y, 0) + own_row; row < end;
+        for (int row = max(tile.store_begin - origin.y, 0) + lane_row; row < end;
              row += kRowsAtOnce) {
-          top[row * stride] = InShared<uint4>(panel + Swizzled(row, piece));
+          top[row * stride] = SmemAt<uint4>(subtile + Swizzle128(row, vector));
         }
       }
-      ptx::mbarrier_arrive(&shared.panels_empty[warpgroup]);
+      ptx::mbarrier_arrive(&smem.subtiles_empty[warpgroup]);
     }
   });
 }

@@ -1,9 +1,12 @@
-// The blockwise FP8 GEMM: a persistent block whose warps each keep to one job.
+// The blockwise FP8 GEMM for sm_90a: a persistent, warp-specialized kernel.
 //
-// One or two warpgroups multiply. The helper warps come after them, in this order:
-//   - one loads the left operand;
-//   - one for each warpgroup stores its results;
-//   - one loads the right operand, or all the rest quantize it.
+// A CTA starts with one or two consumer warpgroups, which run the mainloop and the epilogue. The
+// producer warpgroup follows. Its warps have these roles, in order:
+//   - one loads operand A;
+//   - one for each consumer warpgroup stores that warpgroup's epilogue subtiles;
+//   - one loads operand B. If B is not yet in FP8, ten warps quantize it instead.
+//
+// "Block" always means a quantization block of 128 elements here, and never a CTA.
 #pragma once
 
 #include "kernels/sm90_gemm/epilogue.cuh"
@@ -16,23 +19,24 @@
 namespace jaxbf16::gemm {
 
 template <typename Scheduler>
-struct Arguments {
-  HeadStart head_start;
-  bool paired, split;  // What the blocks of a cluster do together.
+struct KernelParams {
+  L2Prefetch l2_prefetch;
+  bool multicast, split_k;  // What the CTAs of a cluster do together, if anything.
   Scheduler scheduler;
-  Side left, right;
-  Source source;  // In place of `right`, if it has values.
-  Destination out;
-  Boxes left_boxes, right_boxes;
+  OperandParams a, b;
+  QuantizeParams quantize;  // If it has values, it replaces `b` and `b_maps`.
+  EpilogueParams epilogue;
+  OperandMaps a_maps, b_maps;
   CUtensorMap out_map;
 };
 
-__device__ inline Tile Kept(const Tile& tile) {
-  return {int(Kept(tile.batch)), int(Kept(tile.row)), int(Kept(tile.column))};
+__device__ inline TileCoord KeepInRegisters(const TileCoord& tile) {
+  return {int(KeepInRegister(tile.batch)), int(KeepInRegister(tile.row)),
+          int(KeepInRegister(tile.column))};
 }
 
 template <int kCount>
-__device__ void Initialize(uint64_t (&barriers)[kCount], uint32_t arrivals) {
+__device__ void InitBarriers(uint64_t (&barriers)[kCount], uint32_t arrivals) {
 #pragma unroll
   for (uint64_t& barrier : barriers) ptx::mbarrier_init(&barrier, arrivals);
   ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
@@ -40,90 +44,108 @@ __device__ void Initialize(uint64_t (&barriers)[kCount], uint32_t arrivals) {
 
 template <typename C, typename Scheduler>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    Kernel(const __grid_constant__ Arguments<Scheduler> args) {
-  static_assert(sizeof(Shared<C>) <= kMostSharedBytes);
-  static_assert(!Scheduler::kGroupsRows || !(C::kCanSkipCopy || C::kCanFinish),
-                "only `StoreRows` stops at the end of a group");
-  extern __shared__ __align__(1024) uint8_t memory[];  // The swizzle repeats after 1024 bytes.
-  auto& shared = *reinterpret_cast<Shared<C>*>(memory);
-  if constexpr (C::kColumns <= 128) {
-    constexpr uint32_t kRowsOfB = C::kColumns == 128 ? 128 : 64;  // The tile has at least these.
-    args.head_start.template Prefetch<kRowsOfB>();
-  }
-  const int warp = Uniform(threadIdx.x / kWarp);
-  const bool quantizes = C::kCanQuantize && args.source.x.values;
-  const bool split = C::kCanSplit && args.split;
+    GemmKernel(const __grid_constant__ KernelParams<Scheduler> params) {
+  static_assert(sizeof(SharedStorage<C>) <= kMaxSmemBytes);
+  static_assert(!Scheduler::kMGrouped || !(C::kCanBypassTma || C::kCanFuse),
+                "only `StoreGroupedSubtiles` stops at the end of a group");
+  extern __shared__ __align__(1024) uint8_t smem_bytes[];  // The swizzle repeats every 1024 bytes.
+  auto& smem = *reinterpret_cast<SharedStorage<C>*>(smem_bytes);
 
-  // Three warps share the setup, to be done sooner.
+  // Narrow tiles serve small problems, so they start their first reads before any setup.
+  if constexpr (C::kTileN <= 128) {
+    constexpr uint32_t kMinRhsRows = C::kTileN == 128 ? 128 : 64;  // In a tile, swapped or not.
+    params.l2_prefetch.template Issue<kMinRhsRows>();
+  }
+  const int warp = WarpUniform(threadIdx.x / kWarp);
+  const bool quantizes = C::kCanQuantize && params.quantize.x.values;
+  const bool split_k = C::kCanSplitK && params.split_k;
+
+  // Initialize the mbarriers and prefetch the tensor maps. Three warps share this, to end sooner.
   if (warp == 0 && ElectOne()) {
-    const uint32_t of_right = quantizes ? args.source.TurnsPerStage() * kWarp : kArrivalsPerLoader;
-    Initialize(shared.full, kArrivalsPerLoader + of_right);
+    const uint32_t b_arrivals =
+        quantizes ? params.quantize.TasksPerStage() * kWarp : kArrivalsPerProducer;
+    InitBarriers(smem.full, kArrivalsPerProducer + b_arrivals);
   } else if (warp == 1 && ElectOne()) {
-    Initialize(shared.empty, ArrivalsToEmpty<C>(args.paired));
+    InitBarriers(smem.empty, EmptyBarrierArrivals<C>(params.multicast));
   } else if (warp == 2 && ElectOne()) {
-    args.left_boxes.Prefetch();
-    if (!quantizes) args.right_boxes.Prefetch();
-    Initialize(shared.panels_full, kWarpgroup);
-    Initialize(shared.panels_empty, Scheduler::kGroupsRows ? kWarp : 1);
-    Initialize(shared.parts_arrived, 1);
+    params.a_maps.Prefetch();
+    if (!quantizes) params.b_maps.Prefetch();
+    InitBarriers(smem.subtiles_full, kWarpgroup);
+    InitBarriers(smem.subtiles_empty, Scheduler::kMGrouped ? kWarp : 1);
+    InitBarriers(smem.split_k_full, 1);
   }
   __syncthreads();
 
-  // No block may reach into another before that has its barriers. Pairs do so from the start, and
-  // the parts of a split at their end.
-  if (args.paired || split) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
-  if (args.paired) ptx::barrier_cluster_wait();
+  // No CTA may touch another's smem before that one has its mbarriers. Multicast does so from the
+  // first stage, so it waits here. Split-K does so only in its reduction, and waits there.
+  if (params.multicast || split_k) ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+  if (params.multicast) ptx::barrier_cluster_wait();
 
-  // A wide tile's sums need the registers of the helpers.
-  constexpr bool kMovesRegisters = C::kColumns >= 128;
-  constexpr int kRegistersAtLaunch = 168, kHelperRegisters = 40;
-  constexpr int kMathRegisters = (3 * kRegistersAtLaunch - kHelperRegisters) / 2;
-  static_assert(!kMovesRegisters || (C::kWarpgroups == 2 && C::kThreads == 3 * kWarpgroup),
-                "a warpgroup waits forever for registers that none gives up");
+  // The accumulators of a wide tile need registers that the producer warpgroup gives up.
+  constexpr bool kReallocatesRegisters = C::kTileN >= 128;
+  constexpr int kRegistersAtLaunch = 168, kProducerRegisters = 40;
+  constexpr int kConsumerRegisters = (3 * kRegistersAtLaunch - kProducerRegisters) / 2;
+  static_assert(!kReallocatesRegisters || (C::kConsumers == 2 && C::kThreads == 3 * kWarpgroup),
+                "a consumer would wait forever for registers that no warpgroup gives up");
 
-  if (const int helper = warp - 4 * C::kWarpgroups; helper >= 0) {
-    if constexpr (kMovesRegisters) GiveUpRegisters<kHelperRegisters>();
-    if (helper == 0) {
-      Load<C, true>(shared, args.scheduler, args.left_boxes, args.left, /*shares=*/false);
-    } else if (helper <= C::kWarpgroups) {
-      // Only for racecheck, which holds up a wait until all threads have waited or left.
-      if (split) ptx::barrier_cluster_wait();
-      if constexpr (Scheduler::kGroupsRows) {
-        StoreRows(shared, args.scheduler, args.out_map, args.out, helper - 1);
-      } else if (args.out.exit != Exit::kThreads && (!split || IsLastOfCluster()) && ElectOne()) {
-        PrefetchTensorMap(&args.out_map);
-        Store(shared, args.scheduler, args.out_map, args.out, helper - 1);
+  if (const int producer_warp = warp - 4 * C::kConsumers; producer_warp >= 0) {
+    if constexpr (kReallocatesRegisters) DeallocRegisters<kProducerRegisters>();
+    if (producer_warp == 0) {
+      // This warp loads A, which is never multicast.
+      LoadOperand<C, /*kIsA=*/true>(smem, params.scheduler, params.a_maps, params.a, false);
+    } else if (producer_warp <= C::kConsumers) {
+      // These are the store warps. The cluster wait is only for racecheck, which blocks any wait
+      // on that barrier until every thread has waited or exited.
+      if (split_k) ptx::barrier_cluster_wait();
+      if constexpr (Scheduler::kMGrouped) {
+        StoreGroupedSubtiles(smem, params.scheduler, params.out_map, params.epilogue,
+                             producer_warp - 1);
+      } else if (params.epilogue.store_mode != StoreMode::kFused &&
+                 (!split_k || IsLastCtaOfCluster()) && ElectOne()) {
+        PrefetchTensorMap(&params.out_map);
+        StoreSubtiles(smem, params.scheduler, params.out_map, params.epilogue, producer_warp - 1);
       }
     } else if (quantizes) {
+      // All the remaining warps quantize B on its way into the pipeline.
       if constexpr (C::kCanQuantize) {
-        Quantize<C, C::kHelperWarps - 2>(shared, args.scheduler, args.source, helper - 2);
+        QuantizeOperand<C, C::kProducerWarps - 2>(smem, params.scheduler, params.quantize,
+                                                  producer_warp - 2);
       }
-    } else if (helper == C::kWarpgroups + 1) {
-      Load<C, false>(shared, args.scheduler, args.right_boxes, args.right, args.paired);
+    } else if (producer_warp == C::kConsumers + 1) {
+      // This warp loads B.
+      LoadOperand<C, /*kIsA=*/false>(smem, params.scheduler, params.b_maps, params.b,
+                                     params.multicast);
     }
   } else {
-    if constexpr (kMovesRegisters) TakeRegisters<kMathRegisters>();
+    // Each consumer warpgroup computes 64 rows of every tile that the scheduler gives this CTA.
+    if constexpr (kReallocatesRegisters) AllocRegisters<kConsumerRegisters>();
     const int warpgroup = warp / 4;
-    MainLoop<C> main_loop(shared, warpgroup, args.paired);
-    Epilogue<C> epilogue(shared, args.out, warpgroup);
+    Mainloop<C> mainloop(smem, warpgroup, params.multicast);
+    Epilogue<C> epilogue(smem, params.epilogue, warpgroup);
 
-    args.scheduler.ForEachJob([&](const Job& job) {
-      // A narrow tile waits for memory now, which is the time to find out where it is.
-      constexpr bool kLocatesFirst = C::kCanSkipCopy;
-      const Tile tile = kLocatesFirst ? Kept(args.scheduler.Locate(job)) : Tile{};
-      Sums<C> sums;
-      if (Scheduler::kGroupsDepth && job.k_end == job.k_begin) {
+    params.scheduler.ForEachWorkTile([&](const WorkTile& work) {
+      // A narrow tile is about to stall on memory anyway, so it computes its coordinates now.
+      // Other tiles leave that to the epilogue, which seldom needs them.
+      constexpr bool kEarlyCoord = C::kCanBypassTma;
+      const TileCoord tile =
+          kEarlyCoord ? KeepInRegisters(params.scheduler.CoordOf(work)) : TileCoord{};
+
+      // Run the mainloop. An empty group of K has nothing to multiply, and gives zeros.
+      Accumulators<C> acc;
+      if (Scheduler::kKGrouped && work.k_end == work.k_begin) {
 #pragma unroll
-        for (float& sum : sums) sum = 0;
+        for (float& value : acc) value = 0;
       } else {
-        main_loop.Run(job.k_end - job.k_begin, sums);
+        mainloop.Run(work.k_end - work.k_begin, acc);
       }
-      if (split && !AddParts(shared, warpgroup, sums)) return;
-      epilogue.Run(job, sums, [&] { return kLocatesFirst ? tile : args.scheduler.Locate(job); });
+
+      // With split-K, only the CTA that receives the others' accumulators runs the epilogue.
+      if (split_k && !ReduceSplitK(smem, warpgroup, acc)) return;
+      epilogue.Run(work, acc, [&] { return kEarlyCoord ? tile : params.scheduler.CoordOf(work); });
     });
 
-    // Nor may a block leave while the other of its pair still hands stages back to it.
-    if (args.paired) {
+    // With multicast, a CTA must not exit while its peer can still arrive on its empty barriers.
+    if (params.multicast) {
       ptx::barrier_cluster_arrive(ptx::sem_release);
       ptx::barrier_cluster_wait();
     }

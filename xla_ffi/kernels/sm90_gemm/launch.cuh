@@ -1,9 +1,7 @@
-// Describes a problem to the kernel that its plan names, and launches that.
+// Turns a problem and its plan into the kernel's parameters, and launches the kernel.
 #pragma once
 
 #include <cudaTypedefs.h>
-
-#include <utility>
 
 #include "kernels/sm90_gemm/kernel.cuh"
 #include "kernels/sm90_gemm/launch.h"
@@ -15,10 +13,11 @@
 
 namespace jaxbf16::gemm {
 
-// Row-major [batch, rows, columns], moved in swizzled boxes of `box_rows` rows of 128 bytes.
-inline cudaError_t MapArray(CUtensorMap& map, const void* data, Type type, uint64_t batch,
-                            uint64_t rows, uint64_t columns, uint32_t box_rows) {
-  // Found at run time, so that the extension imports without a driver.
+// Describes a row-major [batch, rows, columns] array to TMA. A box is `box_rows` rows of 128 bytes,
+// and has the 128-byte swizzle in smem.
+inline cudaError_t MakeTensorMap(CUtensorMap& map, const void* data, DType type, uint64_t batch,
+                                 uint64_t rows, uint64_t columns, uint32_t box_rows) {
+  // The driver's function is looked up at run time, so that the extension imports without a driver.
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
@@ -39,112 +38,119 @@ inline cudaError_t MapArray(CUtensorMap& map, const void* data, Type type, uint6
   return status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-inline cudaError_t MapOperand(Boxes& boxes, const Operand& operand, const Problem& p, int rows,
-                              int box_rows) {
-  const bool batched = p.ragged == Ragged::kNo || (p.ragged == Ragged::kRows && &operand == &p.b);
-  const auto map = [&](CUtensorMap& to, int box) {
-    return MapArray(to, operand.values, operand.type, batched ? p.batch : 1, rows, p.k, box);
+// `operand` must refer to p.lhs or p.rhs itself, because its address says which one it is.
+inline cudaError_t MakeOperandMaps(OperandMaps& maps, const Operand& operand, const Problem& p,
+                                   int rows, int box_rows) {
+  const bool batched =
+      p.grouping == Grouping::kNone || (p.grouping == Grouping::kM && &operand == &p.rhs);
+  const auto make = [&](CUtensorMap& map, int box) {
+    return MakeTensorMap(map, operand.values, operand.type, batched ? p.batch : 1, rows, p.k, box);
   };
-  RETURN_IF_FAILED(map(boxes.whole, box_rows));
-  boxes.last = boxes.whole;
-  return rows % box_rows ? map(boxes.last, rows % box_rows) : cudaSuccess;
+  RETURN_IF_FAILED(make(maps.whole, box_rows));
+  maps.partial = maps.whole;
+  return rows % box_rows ? make(maps.partial, rows % box_rows) : cudaSuccess;
 }
 
-inline Side SideOf(const Operand& operand, int rows, int k, bool late) {
+inline OperandParams MakeOperandParams(const Operand& operand, int rows, int k, bool is_pending) {
   const int k_blocks = CeilDiv(k, kBlock);
-  const bool tiled = operand.blocking == Blocking::kTile;
+  const bool in_128x128 = operand.blocking == Blocking::kTile;
   return {.scales = operand.scales,
           .batch_stride = ScaleRows(operand.blocking, rows) * k_blocks,
-          .row_stride = tiled ? k_blocks : 1,
-          .k_stride = tiled ? 1 : rows,
-          .row_shift = tiled ? __builtin_ctz(kBlock) : 0,
+          .row_stride = in_128x128 ? k_blocks : 1,
+          .k_stride = in_128x128 ? 1 : rows,
+          .row_shift = in_128x128 ? __builtin_ctz(kBlock) : 0,
           .rows = rows,
-          .late = late};
+          .is_pending = is_pending};
 }
 
-// Cluster i starts on tile i of b only if one tile holds all of a's rows.
-inline HeadStart HeadStartFor(const Problem& p, const Plan& plan) {
-  const Shape& shape = kShapes[plan.shape];
-  if (p.m > (plan.swapped ? shape.columns : shape.rows) || plan.paired || p.ragged != Ragged::kNo)
+// The prefetch assumes that cluster i starts on tile i of rhs. That is so only when one tile holds
+// all the rows of lhs, so other problems prefetch nothing.
+inline L2Prefetch MakeL2Prefetch(const Problem& p, const Plan& plan) {
+  const TileConfig& tile = kTileConfigs[plan.tile];
+  if (p.m > (plan.swap_ab ? tile.n : tile.m) || plan.multicast || p.grouping != Grouping::kNone) {
     return {};
-  const auto bytes = [&](int64_t rows, Type type) {
+  }
+  const auto bytes = [&](int64_t rows, DType type) {
     return static_cast<uint32_t>(std::min<int64_t>(rows * p.k * BytesOf(type), INT32_MAX));
   };
-  const bool wide = p.wide_a.values;
-  return {.a = static_cast<const uint8_t*>(wide ? p.wide_a.values : p.a.values),
-          .b = static_cast<const uint8_t*>(p.b.values),
-          .a_bytes = p.a_is_late ? 0 : bytes(p.m, wide ? p.wide_a.type : p.a.type),
-          .b_bytes = bytes(p.n, p.b.type),
-          .row_bytes = static_cast<uint32_t>(p.k),
-          .tile_bytes = bytes(plan.swapped ? shape.rows : shape.columns, p.b.type),
-          .part_bytes = static_cast<uint32_t>(BlocksPerPart(p.k, plan) * kBlock)};
+  const UnquantizedOperand& x = p.unquantized_lhs;
+  return {.lhs = static_cast<const uint8_t*>(x.values ? x.values : p.lhs.values),
+          .rhs = static_cast<const uint8_t*>(p.rhs.values),
+          .lhs_bytes = p.lhs_is_pending ? 0 : bytes(p.m, x.values ? x.type : p.lhs.type),
+          .rhs_bytes = bytes(p.n, p.rhs.type),
+          .row_stride = static_cast<uint32_t>(p.k),
+          .tile_stride = bytes(plan.swap_ab ? tile.m : tile.n, p.rhs.type),
+          .split_stride = static_cast<uint32_t>(KBlocksPerSplit(p.k, plan) * kBlock)};
 }
 
 template <typename Scheduler>
-cudaError_t Describe(const Problem& p, const Plan& plan, Arguments<Scheduler>& args) {
-  const Shape& shape = kShapes[plan.shape];
-  const Operand &left = plan.swapped ? p.b : p.a, &right = plan.swapped ? p.a : p.b;
-  const int rows = plan.swapped ? p.n : p.m, columns = plan.swapped ? p.m : p.n;
-  args = {.head_start = HeadStartFor(p, plan),
-          .paired = plan.paired,
-          .split = plan.splits > 1,
-          .scheduler = Scheduler(plan, p),
-          .left = SideOf(left, rows, p.k, p.a_is_late && !plan.swapped),
-          .right = SideOf(right, columns, p.k, p.a_is_late && plan.swapped),
-          .source = {p.wide_a, p.m, p.k},
-          .out = {p.out, p.m, p.n, ExitFor(p), plan.swapped}};
-  RETURN_IF_FAILED(MapOperand(args.left_boxes, left, p, rows, shape.rows));
-  if (!p.wide_a.values) {
-    RETURN_IF_FAILED(MapOperand(args.right_boxes, right, p, columns, shape.columns >> plan.paired));
+cudaError_t MakeKernelParams(const Problem& p, const Plan& plan, KernelParams<Scheduler>& params) {
+  const TileConfig& tile = kTileConfigs[plan.tile];
+  const Operand &a = plan.swap_ab ? p.rhs : p.lhs, &b = plan.swap_ab ? p.lhs : p.rhs;
+  const int a_rows = plan.swap_ab ? p.n : p.m, b_rows = plan.swap_ab ? p.m : p.n;
+  params = {.l2_prefetch = MakeL2Prefetch(p, plan),
+            .multicast = plan.multicast,
+            .split_k = plan.splits > 1,
+            .scheduler = Scheduler(plan, p),
+            .a = MakeOperandParams(a, a_rows, p.k, p.lhs_is_pending && !plan.swap_ab),
+            .b = MakeOperandParams(b, b_rows, p.k, p.lhs_is_pending && plan.swap_ab),
+            .quantize = {p.unquantized_lhs, p.m, p.k},
+            .epilogue = {p.out, p.m, p.n, StoreModeFor(p), plan.swap_ab}};
+
+  // Only the arrays that go through TMA get tensor maps.
+  RETURN_IF_FAILED(MakeOperandMaps(params.a_maps, a, p, a_rows, tile.m));
+  if (!p.unquantized_lhs.values) {
+    RETURN_IF_FAILED(MakeOperandMaps(params.b_maps, b, p, b_rows, tile.n >> plan.multicast));
   }
-  if (args.out.exit == Exit::kThreads) return cudaSuccess;
-  return MapArray(args.out_map, p.out.values, p.out.type, Scheduler::kGroupsRows ? 1 : p.batch, p.m,
-                  p.n, std::min(shape.columns, kSlab));
+  if (params.epilogue.store_mode == StoreMode::kFused) return cudaSuccess;
+  return MakeTensorMap(params.out_map, p.out.values, p.out.type, Scheduler::kMGrouped ? 1 : p.batch,
+                       p.m, p.n, std::min(tile.n, kWgmmaM));
 }
 
-template <typename C, typename Scheduler = DenseScheduler>
-cudaError_t LaunchWith(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  Arguments<Scheduler> args;
-  RETURN_IF_FAILED(Describe(problem, plan, args));
-  const auto kernel = Kernel<C, Scheduler>;
+template <typename C, typename Scheduler>
+cudaError_t LaunchKernel(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  KernelParams<Scheduler> params;
+  RETURN_IF_FAILED(MakeKernelParams(problem, plan, params));
+  const auto kernel = GemmKernel<C, Scheduler>;
   RETURN_IF_FAILED(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes<C>));
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSmemBytes<C>));
 
+  // A programmatic dependent launch overlaps the kernel that writes lhs or the group table.
   const dim3 grid(plan.cluster_size(), plan.clusters);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed =
-      problem.a_is_late || problem.ragged != Ragged::kNo;
+      problem.lhs_is_pending || problem.grouping != Grouping::kNone;
   attributes[1].val.clusterDim = {grid.x, 1, 1};
-  const unsigned count = grid.x > 1 ? 2 : 1;  // Even clusters of one block start later.
-  const cudaLaunchConfig_t config{grid, C::kThreads, kSharedBytes<C>, stream, attributes, count};
-  return cudaLaunchKernelEx(&config, kernel, args);
+
+  // The cluster attribute delays the start even for a cluster of one CTA, so that leaves it out.
+  const unsigned count = grid.x > 1 ? 2 : 1;
+  const cudaLaunchConfig_t config{grid, C::kThreads, kSmemBytes<C>, stream, attributes, count};
+  return cudaLaunchKernelEx(&config, kernel, params);
 }
 
-template <int kShape, Type kLeft, Type kRight>
-cudaError_t LaunchShape(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  // The tiles of the weight gradient have no plain kernels.
-  if constexpr (kLeft == Type::kE4M3 && kRight == Type::kE4M3 &&
-                (!kShapes[kShape].column_scales || kShapes[kShape].can_quantize())) {
-    if (IsPlain(problem, plan)) {
-      return LaunchWith<Config<kShape, kLeft, kRight, Results::kPlain>>(problem, plan, stream);
+// Walks kTileConfigs from kTile on, and launches the dense kernel for the plan's tile.
+template <DType kTypeA, DType kTypeB, int kTile = 0>
+cudaError_t LaunchDenseTile(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  if constexpr (kTile + 1 < kTileConfigs.size()) {
+    if (plan.tile != kTile)
+      return LaunchDenseTile<kTypeA, kTypeB, kTile + 1>(problem, plan, stream);
+  }
+
+  // The tiles for the weight gradient have no bf16-only kernels.
+  constexpr TileConfig kConfig = kTileConfigs[kTile];
+  if constexpr (kTypeA == DType::kE4M3 && kTypeB == DType::kE4M3 &&
+                (!kConfig.column_scales || kConfig.can_quantize())) {
+    if (FitsBf16OnlyKernel(problem, plan)) {
+      using C = KernelConfig<kTile, kTypeA, kTypeB, EpilogueKind::kBf16Only>;
+      return LaunchKernel<C, DenseTileScheduler>(problem, plan, stream);
     }
   }
-  if constexpr (!kShapes[kShape].is_plain_only()) {
-    return LaunchWith<Config<kShape, kLeft, kRight, Results::kAny>>(problem, plan, stream);
+  if constexpr (!kConfig.is_bf16_only()) {
+    using C = KernelConfig<kTile, kTypeA, kTypeB, EpilogueKind::kGeneral>;
+    return LaunchKernel<C, DenseTileScheduler>(problem, plan, stream);
   }
   return cudaErrorInvalidValue;
-}
-
-template <Type kLeft, Type kRight, size_t... kShape>
-constexpr auto Launchers(std::index_sequence<kShape...>) {
-  return std::array{LaunchShape<kShape, kLeft, kRight>...};
-}
-
-template <Type kLeft, Type kRight>
-cudaError_t LaunchIn(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  constexpr auto launchers = Launchers<kLeft, kRight>(std::make_index_sequence<kShapes.size()>{});
-  return launchers[plan.shape](problem, plan, stream);
 }
 
 }  // namespace jaxbf16::gemm

@@ -1,30 +1,20 @@
-// The way into the kernels.
+// The host's entry points to the GEMM. Each takes the plan that `ChoosePlan` gave for its problem.
 #pragma once
-
-#include <type_traits>
 
 #include "kernels/sm90_gemm/plan.h"
 
 namespace jaxbf16::gemm {
 
-// For one pair of formats. left_e4m3.cu and left_e5m2.cu compile these, side by side.
-template <Type kLeft, Type kRight>
-cudaError_t LaunchIn(const Problem& problem, const Plan& plan, cudaStream_t stream);
+// The dense kernels are in two files, by the format of operand A, so that they compile in parallel.
+cudaError_t LaunchDenseE4M3(const Problem& problem, const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchDenseE5M2(const Problem& problem, const Plan& plan, cudaStream_t stream);
 
-cudaError_t LaunchRagged(const Problem& problem, const Plan& plan, cudaStream_t stream);
-
-// Calls `use` with the formats of the left and the right operand, as constants.
-template <typename Use>
-cudaError_t WithFormats(const Problem& problem, const Plan& plan, Use use) {
-  const auto with = [](const Operand& operand, auto inner) {
-    return operand.type == Type::kE5M2 ? inner(std::integral_constant<Type, Type::kE5M2>{})
-                                       : inner(std::integral_constant<Type, Type::kE4M3>{});
-  };
-  return with(plan.swapped ? problem.b : problem.a, [&](auto left) {
-    return with(plan.swapped ? problem.a : problem.b, [&](auto right) { return use(left, right); });
-  });
+inline cudaError_t LaunchDense(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  const Operand& a = plan.swap_ab ? problem.rhs : problem.lhs;
+  return a.type == DType::kE5M2 ? LaunchDenseE5M2(problem, plan, stream)
+                                : LaunchDenseE4M3(problem, plan, stream);
 }
 
-cudaError_t Launch(const Problem& problem, const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchGrouped(const Problem& problem, const Plan& plan, cudaStream_t stream);
 
 }  // namespace jaxbf16::gemm

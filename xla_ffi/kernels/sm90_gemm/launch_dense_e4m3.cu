@@ -1,9 +1,13 @@
-// The kernels whose left operand is in e4m3.
+// Instantiates the dense kernels whose operand A is in e4m3.
 #include "kernels/sm90_gemm/launch.cuh"
 
 namespace jaxbf16::gemm {
 
-template cudaError_t LaunchIn<Type::kE4M3, Type::kE4M3>(const Problem&, const Plan&, cudaStream_t);
-template cudaError_t LaunchIn<Type::kE4M3, Type::kE5M2>(const Problem&, const Plan&, cudaStream_t);
+cudaError_t LaunchDenseE4M3(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  const Operand& b = plan.swap_ab ? problem.lhs : problem.rhs;
+  return b.type == DType::kE5M2
+             ? LaunchDenseTile<DType::kE4M3, DType::kE5M2>(problem, plan, stream)
+             : LaunchDenseTile<DType::kE4M3, DType::kE4M3>(problem, plan, stream);
+}
 
 }  // namespace jaxbf16::gemm

@@ -1,36 +1,53 @@
-// The kernels of ragged products.
+// Instantiates the grouped kernels, and launches the one that a plan names.
 #include "kernels/sm90_gemm/launch.cuh"
 #include "kernels/sm90_gemm/tile_scheduler_grouped.cuh"
 
 namespace jaxbf16::gemm {
 namespace {
 
-template <typename Scheduler, Type kLeft, Type kRight, int kShape, int... kOthers>
+// Launches whichever of the listed tiles the plan names.
+template <typename Scheduler, DType kTypeA, DType kTypeB, int kTile, int... kOtherTiles>
 cudaError_t LaunchOneOf(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  if (plan.shape == kShape) {
-    using C = Config<kShape, kLeft, kRight, Results::kBare>;
-    return LaunchWith<C, Scheduler>(problem, plan, stream);
+  if (plan.tile == kTile) {
+    using C = KernelConfig<kTile, kTypeA, kTypeB, EpilogueKind::kUnfused>;
+    return LaunchKernel<C, Scheduler>(problem, plan, stream);
   }
-  if constexpr (sizeof...(kOthers) > 0) {
-    return LaunchOneOf<Scheduler, kLeft, kRight, kOthers...>(problem, plan, stream);
+  if constexpr (sizeof...(kOtherTiles) > 0) {
+    return LaunchOneOf<Scheduler, kTypeA, kTypeB, kOtherTiles...>(problem, plan, stream);
   }
   return cudaErrorInvalidValue;
 }
 
+template <DType kTypeA, DType kTypeB>
+cudaError_t LaunchGroupedTile(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  if (problem.grouping == Grouping::kM) {
+    return LaunchOneOf<MGroupedTileScheduler, kTypeA, kTypeB, kTile128x256, kTile128x128,
+                       kTile64x64>(problem, plan, stream);
+  }
+  return LaunchOneOf<KGroupedTileScheduler, kTypeA, kTypeB, kTile128x256, kTile128x256ColumnScales>(
+      problem, plan, stream);
+}
+
 }  // namespace
 
-cudaError_t LaunchRagged(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  if (problem.ragged == Ragged::kRows && plan.shape == kWide && IsPlain(problem, plan)) {
-    using C = Config<kWide, Type::kE4M3, Type::kE4M3, Results::kPlain>;
-    return LaunchWith<C, RowGroupScheduler>(problem, plan, stream);
+cudaError_t LaunchGrouped(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  constexpr DType kE4M3 = DType::kE4M3, kE5M2 = DType::kE5M2;
+
+  // Only the widest M-grouped tile has a bf16-only kernel.
+  if (problem.grouping == Grouping::kM && plan.tile == kTile128x256 &&
+      FitsBf16OnlyKernel(problem, plan)) {
+    using C = KernelConfig<kTile128x256, kE4M3, kE4M3, EpilogueKind::kBf16Only>;
+    return LaunchKernel<C, MGroupedTileScheduler>(problem, plan, stream);
   }
-  return WithFormats(problem, plan, [&](auto left, auto right) {
-    constexpr Type kLeft = decltype(left)::value, kRight = decltype(right)::value;
-    const auto launch = problem.ragged == Ragged::kRows
-                            ? LaunchOneOf<RowGroupScheduler, kLeft, kRight, kWide, kSquare, kSmall>
-                            : LaunchOneOf<DepthGroupScheduler, kLeft, kRight, kWide, kWideByColumn>;
-    return launch(problem, plan, stream);
-  });
+
+  const DType a = (plan.swap_ab ? problem.rhs : problem.lhs).type;
+  const DType b = (plan.swap_ab ? problem.lhs : problem.rhs).type;
+  if (a == kE5M2) {
+    return b == kE5M2 ? LaunchGroupedTile<kE5M2, kE5M2>(problem, plan, stream)
+                      : LaunchGroupedTile<kE5M2, kE4M3>(problem, plan, stream);
+  }
+  return b == kE5M2 ? LaunchGroupedTile<kE4M3, kE5M2>(problem, plan, stream)
+                    : LaunchGroupedTile<kE4M3, kE4M3>(problem, plan, stream);
 }
 
 }  // namespace jaxbf16::gemm

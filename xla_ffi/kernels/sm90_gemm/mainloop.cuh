@@ -1,7 +1,8 @@
-// One warpgroup's product over a job's K, promoted to float32 after every 128 elements.
+// The mainloop of one consumer warpgroup, with a promotion to float32 after every block of K.
 //
-// The tensor core sums one step of columns into `part`. While this warpgroup scales that into its
-// sums, the tensor core works for the other. Promoting takes nearly as long as multiplying, so each
+// A stage is multiplied in steps of kWgmmaN columns. In each step, four wgmmas sum one block of K
+// into `block_acc`, and the threads then scale that and add it to `acc`. Meanwhile the tensor core
+// works for the other warpgroup. Promotion takes nearly as long as the wgmmas do, so every
 // instruction between a wait and the next wgmma counts.
 #pragma once
 
@@ -9,119 +10,139 @@
 
 namespace jaxbf16::gemm {
 
+// One thread's share of its warpgroup's 64 x kTileN results.
 template <typename C>
-using Sums = float[C::kColumns / 2];
+using Accumulators = float[C::kTileN / 2];
 
-// Each lane arrives for the scales that it has read, and then one for its warp's wgmmas.
+// Every consumer lane arrives for the scales that it has read. One lane of each warp arrives again
+// when the warp's wgmmas are done, and with multicast so does one of each warp in the peer CTA.
 template <typename C>
-__device__ uint32_t ArrivalsToEmpty(bool paired) {
-  return 4 * C::kWarpgroups * (kWarp + 1 + paired);
+__device__ uint32_t EmptyBarrierArrivals(bool multicast) {
+  return 4 * C::kConsumers * (kWarp + 1 + multicast);
 }
 
 template <typename C>
-class MainLoop {
+class Mainloop {
  public:
-  __device__ MainLoop(Shared<C>& shared, int warpgroup, bool paired)
-      : shared_(shared), warpgroup_(warpgroup) {
-    static_assert(sizeof(shared.stages[0]) == C::kStageBytes, "descriptors step through the ring");
-    right_ = InUnits(SharedAddress(shared.stages[0].right));
-    left_ = right_ - (C::kRows - warpgroup * kSlab) * kBlock / kUnit;
-    first_slot_ = Promotion<C>::Locate(shared);
-    // In a pair, both blocks fill each one's stage, so a lane of each warp tells each of them.
-    releases_ = Kept(Lane() <= paired);
-    empty_ = Kept(InBlock(SharedAddress(shared.empty), paired ? Lane() % 2 : blockIdx.x));
-    // A zero that the compiler cannot see. Told that a wgmma ignores `part`, it would give it fresh
-    // registers, and then spill.
-    never_ = Uniform(gridDim.z - 1);
+  __device__ Mainloop(SharedStorage<C>& smem, int warpgroup, bool multicast)
+      : smem_(smem), warpgroup_(warpgroup) {
+    static_assert(sizeof(smem.stages[0]) == C::kStageBytes, "descriptors step from stage to stage");
+    desc_b_ = DescriptorAddress(SmemAddress(smem.stages[0].b));
+    desc_a_ = desc_b_ - (C::kTileM - warpgroup * kWgmmaM) * kBlock / kDescriptorUnit;
+    scale_addresses_ = Promotion<C>::AddressesIn(smem);
+
+    // With multicast, both CTAs write to each stage, so lanes 0 and 1 release it to one CTA each.
+    lane_releases_ = KeepInRegister(Lane() <= multicast);
+    empty_barriers_ =
+        KeepInRegister(MapToCta(SmemAddress(smem.empty), multicast ? Lane() % 2 : blockIdx.x));
+
+    // If the compiler could see that a wgmma ignores the old `block_acc`, it would give the new one
+    // fresh registers, and spill. So it gets a zero that it cannot see through.
+    opaque_zero_ = WarpUniform(gridDim.z - 1);
   }
 
-  __device__ void Run(int k_blocks, Sums<C>& sums) {
-    Await(shared_.full[at_.stage], at_.parity);
-    Part part;
-    Promotion<C> promotion(first_slot_);
-    RunStage<true>(k_blocks > 1, part, promotion, sums);
+  // The first block of K is peeled off, because it assigns to `acc` where the others add.
+  __device__ void Run(int k_blocks, Accumulators<C>& acc) {
+    WaitBarrier(smem_.full[state_.stage], state_.phase);
+    BlockAccumulators block_acc;
+    Promotion<C> promotion(scale_addresses_);
+    RunStage<true>(k_blocks > 1, block_acc, promotion, acc);
 #pragma unroll 1
     for (int rest = k_blocks - 1; rest > 0; --rest) {
-      RunStage<false>(rest > 1, part, promotion, sums);
+      RunStage<false>(rest > 1, block_acc, promotion, acc);
     }
   }
 
  private:
-  using Part = float[C::kStep / 2];
+  using BlockAccumulators = float[C::kWgmmaN / 2];
 
-  // From the step at column kFrom on.
-  template <bool kFirst, int kFrom = 0>
-  __device__ __forceinline__ void RunStage(bool more, Part& part, Promotion<C>& promotion,
-                                           Sums<C>& sums) {
-    // The second step gives way where they do not divide. In the last, ptxas would serialize.
-    constexpr int kWidth = kFrom == C::kStep ? (C::kColumns - 1) % C::kStep + 1 : C::kStep;
-    constexpr bool kLast = kFrom + kWidth == C::kColumns;
-    if constexpr (kFrom == 0) promotion.Read(at_.scales * sizeof(shared_.scales[0]));
+  // Runs the step that starts at column kColumn, and then recurses for the stage's other steps.
+  template <bool kFirstBlock, int kColumn = 0>
+  __device__ __forceinline__ void RunStage(bool has_next, BlockAccumulators& block_acc,
+                                           Promotion<C>& promotion, Accumulators<C>& acc) {
+    // If kWgmmaN does not divide the tile, the second step is the narrow one. If it were the last,
+    // ptxas would serialize the wgmmas.
+    constexpr int kN = kColumn == C::kWgmmaN ? (C::kTileN - 1) % C::kWgmmaN + 1 : C::kWgmmaN;
+    constexpr bool kLastStep = kColumn + kN == C::kTileN;
+    if constexpr (kColumn == 0) promotion.LoadScales(state_.scale_slot * sizeof(smem_.scales[0]));
 
-    // Left alone, the warpgroups can fall into step, and then both promote at once. So
-    // warpgroup 0's second step follows 1's first, and 1's second follows that.
-    constexpr bool kTakesTurns = C::kColumns == 2 * C::kStep;
-    static_assert(!kTakesTurns || C::kWarpgroups == 2);
-    if (kTakesTurns && kLast) AwaitTurn(warpgroup_);
-    Multiply<kFrom, kWidth>(part, promotion, kFirst && kFrom == 0 ? 0 : never_);
-    if (kTakesTurns) GiveTurnIf(kLast != warpgroup_, 1 - warpgroup_);
+    // Issue the wgmmas. Two warpgroups can drift into lockstep, and then both promote while the
+    // tensor core idles. So named barriers make them ping-pong: warpgroup 0's second step follows
+    // warpgroup 1's first, and warpgroup 1's second follows that.
+    constexpr bool kPingPong = C::kTileN == 2 * C::kWgmmaN;
+    static_assert(!kPingPong || C::kConsumers == 2);
+    if (kPingPong && kLastStep) OrderBarrierWait(warpgroup_);
+    IssueWgmmas<kColumn, kN>(block_acc, promotion, kFirstBlock && kColumn == 0 ? 0 : opaque_zero_);
+    if (kPingPong) OrderBarrierArriveIf(kLastStep != warpgroup_, 1 - warpgroup_);
 
-    bool next_is_late = false;
-    if constexpr (kLast) {
-      next_is_late = FinishStage(more);
+    // Wait for the wgmmas. After the last step, that also frees the stage.
+    bool must_wait_for_next = false;
+    if constexpr (kLastStep) {
+      must_wait_for_next = ReleaseStage(has_next);
     } else {
       WgmmaWait();
     }
-    Pin<C::kStep / 2>(part);  // All of it, or a narrower step would get registers of its own.
-    promotion.template Promote<kFrom, kWidth, kFirst>(part, sums + kFrom / 2);
-    Pin<kWidth / 2>(sums + kFrom / 2);
-    if (next_is_late) Await(shared_.full[at_.stage], at_.parity);
-    if constexpr (!kLast) RunStage<kFirst, kFrom + kWidth>(more, part, promotion, sums);
+
+    // Promote. The fence covers all of `block_acc`, or a narrow step would get its own registers.
+    FenceRegisters<C::kWgmmaN / 2>(block_acc);
+    promotion.template Promote<kColumn, kN, kFirstBlock>(block_acc, acc + kColumn / 2);
+    FenceRegisters<kN / 2>(acc + kColumn / 2);
+
+    if (must_wait_for_next) WaitBarrier(smem_.full[state_.stage], state_.phase);
+    if constexpr (!kLastStep) {
+      RunStage<kFirstBlock, kColumn + kN>(has_next, block_acc, promotion, acc);
+    }
   }
 
-  // Starts one step of the stage. `add` is zero.
-  template <int kFrom, int kWidth>
-  __device__ __forceinline__ void Multiply(Part& part, Promotion<C>& promotion, uint32_t add) {
-    constexpr int kDepth = kBlock / kWgmmasPerStep;
+  // Issues and commits the wgmmas of one step. The first has a `scale_d` of zero, so it overwrites.
+  template <int kColumn, int kN>
+  __device__ __forceinline__ void IssueWgmmas(BlockAccumulators& block_acc, Promotion<C>& promotion,
+                                              uint32_t zero) {
+    constexpr int kWgmmaK = kBlock / kWgmmasPerBlock;
     WgmmaFence();
-    promotion.template Among<kFrom, kWidth>(0, add);
+    promotion.template Interleave<kColumn, kN>(0, zero);
 #pragma unroll
-    for (int i = 0; i < kWgmmasPerStep; ++i) {
-      Wgmma<C::kLeft, C::kRight>(Width<kWidth>{}, part, Descriptor(left_ + i * kDepth / kUnit),
-                                 Descriptor(right_ + (kFrom * kBlock + i * kDepth) / kUnit),
-                                 i == 0 ? add : 1);
-      promotion.template Among<kFrom, kWidth>(i + 1, add);
+    for (int i = 0; i < kWgmmasPerBlock; ++i) {
+      Wgmma<C::kTypeA, C::kTypeB>(
+          WgmmaN<kN>{}, block_acc, SwizzledDescriptor(desc_a_ + i * kWgmmaK / kDescriptorUnit),
+          SwizzledDescriptor(desc_b_ + (kColumn * kBlock + i * kWgmmaK) / kDescriptorUnit),
+          i == 0 ? zero : 1);
+      promotion.template Interleave<kColumn, kN>(i + 1, zero);
     }
     WgmmaCommit();
   }
 
-  // Hands the stage back, and gives whether the next one has yet to be waited for. That wait hides
-  // best behind the last wgmma. But it keeps the stage, which costs more where memory is the limit.
-  __device__ __forceinline__ bool FinishStage(bool more) {
-    const uint32_t empty = empty_ + at_.stage * sizeof(uint64_t);
-    ptx::mbarrier_arrive(&shared_.empty[at_.stage]);
+  // Waits for the stage's last wgmmas and releases it. Returns whether the caller has yet to wait
+  // on the next stage's full barrier.
+  //
+  // That wait is best hidden behind the running wgmmas, but there it delays the release. The delay
+  // costs more in a memory-bound tile, so with kReleasesBeforeWait the barrier is only tested here.
+  __device__ __forceinline__ bool ReleaseStage(bool has_next) {
+    const uint32_t empty = empty_barriers_ + state_.stage * sizeof(uint64_t);
+    ptx::mbarrier_arrive(&smem_.empty[state_.stage]);
     Advance();
-    uint64_t& full = shared_.full[at_.stage];
-    const bool late = C::kReleasesFirst && !ptx::mbarrier_test_wait_parity(&full, at_.parity);
-    if (!C::kReleasesFirst && more) Await(full, at_.parity);
+    uint64_t& full = smem_.full[state_.stage];
+    const bool not_full =
+        C::kReleasesBeforeWait && !ptx::mbarrier_test_wait_parity(&full, state_.phase);
+    if (!C::kReleasesBeforeWait && has_next) WaitBarrier(full, state_.phase);
     WgmmaWait();
-    ArriveIf(releases_, empty);
-    return more && late;
+    ClusterArriveIf(lane_releases_, empty);
+    return has_next && not_full;
   }
 
   __device__ void Advance() {
-    at_.Advance();
-    const int jump = (at_.stage ? 1 : 1 - C::kStages) * (C::kStageBytes / kUnit);
-    left_ += jump, right_ += jump;
+    state_.Advance();
+    const int jump = (state_.stage ? 1 : 1 - C::kStages) * (C::kStageBytes / kDescriptorUnit);
+    desc_a_ += jump, desc_b_ += jump;
   }
 
-  Shared<C>& shared_;
+  SharedStorage<C>& smem_;
   const int warpgroup_;
-  Position<C> at_;
-  uint32_t left_, right_;  // The stage's operands, for descriptors.
-  FirstSlot first_slot_;
-  uint32_t empty_, never_;
-  bool releases_;
+  PipelineState<C> state_;
+  uint32_t desc_a_, desc_b_;  // These are the address fields of the current stage's descriptors.
+  ScaleAddresses scale_addresses_;
+  uint32_t empty_barriers_, opaque_zero_;
+  bool lane_releases_;
 };
 
 }  // namespace jaxbf16::gemm

@@ -1,4 +1,4 @@
-// Chooses a plan by a model of its cost, in cycles of a multiprocessor.
+// Chooses a plan by a cost model, whose unit is one cycle of an SM.
 #include "kernels/sm90_gemm/plan.h"
 
 #include <algorithm>
@@ -7,117 +7,141 @@
 namespace jaxbf16::gemm {
 namespace {
 
-// Fitted on an H100, to the fastest plans for some 300 shapes.
-constexpr double kCyclesPerTile = 400, kCyclesToPair = 280, kCyclesToSplit = 800;
-constexpr double kUnpairedSlowdown = 1.02;  // From the further reads of L2.
+// The model's constants are fitted to an H100. The first three are fixed overheads.
+constexpr double kCyclesPerTile = 400, kMulticastCycles = 280, kSplitKCycles = 800;
+constexpr double kSlowdownWithoutMulticast = 1.02;  // Each CTA then reads all of B from L2.
 
-// Cycles for each byte that a multiprocessor stages, and that it stores or sends with no overlap.
-constexpr double kToStage = 0.02, kToStore = 0.035, kToSend = 0.038;
+// An SM takes these cycles to stage a byte in smem, to store one when nothing overlaps the store,
+// and to send one to another CTA.
+constexpr double kCyclesPerStagedByte = 0.02;
+constexpr double kCyclesPerStoredByte = 0.035;
+constexpr double kCyclesPerSentByte = 0.038;
 
-// A larger tile leaves room for fewer stages, and so waits more for memory: so many cycles for each
-// of its sums, and each byte of the problem, or half as many for pairs of the widest.
-constexpr double kToWaitForMemory = 6e-9;
+// A larger tile leaves room for fewer stages, and so stalls longer on memory. The stall is this
+// many cycles, times the tile's accumulators, times the bytes of the whole problem.
+constexpr double kMemoryStallCycles = 6e-9;
 
-constexpr int kBandRows = 2048;  // With a wave of tiles, a band makes about a square.
+// With a rasterization this many rows tall, one wave covers about a square of the result.
+constexpr int kRasterRows = 2048;
 
-// Means over the groups. Small ones mostly fit a tile of 64 rows, and pairs need two of 128.
-constexpr int kMostRowsOfSmallGroups = 48, kFewestRowsToPair = 256;
+// These bound the mean rows of a group. Up to the first, most groups fit one 64-row tile. From the
+// second on, a group fills the two 128-row tiles of a cluster that multicasts.
+constexpr int kMaxRowsForSmallTile = 48, kMinRowsForMulticast = 256;
+
+// With a shorter K than this, a plan that multicasts is faster on all SMs than on just enough.
+constexpr int kShortK = 2048;
 
 struct Tiling {
-  int64_t tiles;   // Or pairs of them.
-  int64_t rounds;  // Of the clusters, to get through those.
+  int64_t cluster_tiles;  // With multicast, a cluster's two tiles count as one.
+  int64_t waves;
 };
 
-Tiling Cut(const Problem& p, const Plan& plan, int multiprocessors) {
-  const Shape& shape = kShapes[plan.shape];
-  const int64_t tiles = p.batch * CeilDiv(plan.swapped ? p.n : p.m, shape.rows << plan.paired) *
-                        CeilDiv(plan.swapped ? p.m : p.n, shape.columns);
-  return {tiles, CeilDiv(tiles, multiprocessors / plan.cluster_size())};
+Tiling TilingOf(const Problem& p, const Plan& plan, int num_sms) {
+  const TileConfig& tile = kTileConfigs[plan.tile];
+  const int64_t cluster_tiles = p.batch *
+                                CeilDiv(plan.swap_ab ? p.n : p.m, tile.m << plan.multicast) *
+                                CeilDiv(plan.swap_ab ? p.m : p.n, tile.n);
+  return {cluster_tiles, CeilDiv(cluster_tiles, num_sms / plan.cluster_size())};
 }
 
-bool Serves(const Problem& p, const Plan& plan, int multiprocessors) {
-  const Shape& shape = kShapes[plan.shape];
-  const Operand& right = plan.swapped ? p.a : p.b;
-  if (right.blocking == Blocking::kRow && !shape.column_scales) return false;
-  if (right.blocking == Blocking::kTile && shape.scales_by_wgmma()) return false;
-  if (shape.columns < kSlab && !(plan.swapped && p.m <= shape.columns)) return false;
-  if (shape.is_plain_only() && !IsPlain(p, plan)) return false;
-  if (p.wide_a.values && !shape.can_quantize()) return false;
-  if (plan.cluster_size() > multiprocessors) return false;
-  if (plan.paired) return plan.splits == 1 && shape.rows > kSlab;
+bool CanImplement(const Problem& p, const Plan& plan, int num_sms) {
+  // The tile's kernel must support these scales, this M and this epilogue.
+  const TileConfig& tile = kTileConfigs[plan.tile];
+  const Operand& b = plan.swap_ab ? p.lhs : p.rhs;
+  if (b.blocking == Blocking::kRow && !tile.column_scales) return false;
+  if (b.blocking == Blocking::kTile && tile.scales_by_wgmma()) return false;
+  if (tile.n < kWgmmaM && !(plan.swap_ab && p.m <= tile.n)) return false;
+  if (tile.is_bf16_only() && !FitsBf16OnlyKernel(p, plan)) return false;
+  if (p.unquantized_lhs.values && !tile.can_quantize()) return false;
+
+  // The cluster must fit the GPU, and do one thing only.
+  if (plan.cluster_size() > num_sms) return false;
+  if (plan.multicast) return plan.splits == 1 && tile.m > kWgmmaM;
   if (plan.splits == 1) return true;
 
-  // A split runs in one round. A cluster must fit in one group of 16 or so multiprocessors, so the
-  // larger it is, the more of them it leaves over.
+  // Split-K must finish in one wave. A cluster has to fit in one GPC of about 16 SMs, so larger
+  // clusters leave more SMs unused.
   const double usable = plan.splits == 2 ? 1 : plan.splits <= 4 ? 0.9 : 0.8;
   return plan.splits <= CeilDiv(p.k, kBlock) &&
-         Cut(p, plan, multiprocessors).tiles * plan.splits <= usable * multiprocessors;
+         TilingOf(p, plan, num_sms).cluster_tiles * plan.splits <= usable * num_sms;
 }
 
-double Cycles(const Problem& p, const Plan& plan, int multiprocessors) {
-  const Shape& shape = kShapes[plan.shape];
-  const double m = p.m, n = p.n, sums = shape.rows * shape.columns;
-  const double bytes = sums * (ExitFor(p) == Exit::kThreads ? 4 : BytesOf(p.out.type));
-  const double beyond_panels =
-      std::max(0.0, bytes - shape.rows / kSlab * shape.panels * kPanelBytes);
-  const int stages = CeilDiv(p.k, kBlock) - (plan.splits - 1) * BlocksPerPart(p.k, plan);
-  const double slowdown = plan.paired || shape.rows == kSlab ? 1 : kUnpairedSlowdown;
-  const double per_tile = stages * shape.stage_cycles * slowdown + kCyclesPerTile +
-                          bytes * kToStage + beyond_panels * kToStore;
+double EstimateCycles(const Problem& p, const Plan& plan, int num_sms) {
+  // Each wave pays for a mainloop and an epilogue. The next mainloop hides the stores, except for
+  // the bytes that do not fit in the subtiles at once.
+  const TileConfig& tile = kTileConfigs[plan.tile];
+  const double m = p.m, n = p.n, accumulators = tile.m * tile.n;
+  const double tile_bytes =
+      accumulators * (StoreModeFor(p) == StoreMode::kFused ? 4 : BytesOf(p.out.type));
+  const double exposed_bytes =
+      std::max(0.0, tile_bytes - tile.m / kWgmmaM * tile.subtiles * kSubtileBytes);
+  const int k_blocks = CeilDiv(p.k, kBlock) - (plan.splits - 1) * KBlocksPerSplit(p.k, plan);
+  const double slowdown = plan.multicast || tile.m == kWgmmaM ? 1 : kSlowdownWithoutMulticast;
+  const double per_wave = k_blocks * tile.stage_cycles * slowdown + kCyclesPerTile +
+                          tile_bytes * kCyclesPerStagedByte + exposed_bytes * kCyclesPerStoredByte;
 
+  // The launch pays once for stalls on memory, for the last tile's store, and for its clusters.
+  // Multicast halves the stalls of the widest tiles.
   const double problem_bytes = p.batch * ((m + n) * p.k + m * n * BytesOf(p.out.type));
-  const double to_split = kCyclesToSplit + (plan.splits - 1) * sums * 4 * kToSend;
-  const double to_cooperate = plan.paired ? kCyclesToPair : plan.splits > 1 ? to_split : 0;
-  const double to_wait =
-      problem_bytes * sums * kToWaitForMemory / (plan.paired && shape.columns == 256 ? 2 : 1);
-  const double once = to_wait + bytes * kToStore + to_cooperate;
-  return Cut(p, plan, multiprocessors).rounds * per_tile + once;
+  const double split_k = kSplitKCycles + (plan.splits - 1) * accumulators * 4 * kCyclesPerSentByte;
+  const double cluster = plan.multicast ? kMulticastCycles : plan.splits > 1 ? split_k : 0;
+  const double stalls =
+      problem_bytes * accumulators * kMemoryStallCycles / (plan.multicast && tile.n == 256 ? 2 : 1);
+  const double once = stalls + tile_bytes * kCyclesPerStoredByte + cluster;
+  return TilingOf(p, plan, num_sms).waves * per_wave + once;
 }
 
-// The sizes are on the device, so this goes by their mean.
-Plan ChooseForRows(const Problem& p, int multiprocessors) {
-  const int spans = std::min(p.groups.grouped_spans(), p.m), mean = p.m / spans;
-  const int64_t across = CeilDiv(p.n, kShapes[kWide].columns);
-  // Two waves of wide tiles. A group's last tile is half empty, on average.
-  const bool fills_wide =
-      p.n > kBlock && (p.m / kBlock + spans / 2) * across >= 2 * multiprocessors;
-  Plan plan{mean <= kMostRowsOfSmallGroups ? kSmall : fills_wide ? kWide : kSquare};
-  plan.paired =
-      plan.shape == kWide && mean >= kFewestRowsToPair && across % 2 == 0 && multiprocessors > 1;
+// The group sizes are on the device, so the choice goes by their mean.
+Plan ChooseMGroupedTile(const Problem& p, int num_sms) {
+  const int spans = std::min(p.groups.grouped_spans(), p.m), mean_rows = p.m / spans;
+  const int64_t tiles_n = CeilDiv(p.n, kTileConfigs[kTile128x256].n);
+  // The wide tile needs two waves of work. On average, a group's last tile is half empty.
+  const bool fills_wide = p.n > kBlock && (p.m / kBlock + spans / 2) * tiles_n >= 2 * num_sms;
+  Plan plan{mean_rows <= kMaxRowsForSmallTile ? kTile64x64
+            : fills_wide                      ? kTile128x256
+                                              : kTile128x128};
+  plan.multicast = plan.tile == kTile128x256 && mean_rows >= kMinRowsForMulticast &&
+                   tiles_n % 2 == 0 && num_sms > 1;
   return plan;
 }
 
-// An operand in 128x128 blocks goes on the right.
-Plan ChooseForDepth(const Problem& p, int multiprocessors) {
-  const bool a_is_tiled = p.a.blocking == Blocking::kTile;
-  const bool b_is_tiled = p.b.blocking == Blocking::kTile;
-  Plan plan{.shape = a_is_tiled || b_is_tiled ? kWide : kWideByColumn,
-            .swapped = a_is_tiled && !b_is_tiled};
-  plan.paired = (plan.swapped ? p.n : p.m) > kBlock && multiprocessors > 1;
+// An operand in 128x128 blocks becomes B, which then needs no scale for each column.
+Plan ChooseKGroupedTile(const Problem& p, int num_sms) {
+  const bool lhs_128x128 = p.lhs.blocking == Blocking::kTile;
+  const bool rhs_128x128 = p.rhs.blocking == Blocking::kTile;
+  Plan plan{.tile = lhs_128x128 || rhs_128x128 ? kTile128x256 : kTile128x256ColumnScales,
+            .swap_ab = lhs_128x128 && !rhs_128x128};
+  plan.multicast = (plan.swap_ab ? p.n : p.m) > kBlock && num_sms > 1;
   return plan;
 }
 
-int BandFor(const Plan& plan) { return kBandRows / (kShapes[plan.shape].rows << plan.paired); }
+int RasterSwizzleFor(const Plan& plan) {
+  return kRasterRows / (kTileConfigs[plan.tile].m << plan.multicast);
+}
 
 }  // namespace
 
-Plan Choose(const Problem& problem, int multiprocessors) {
-  if (problem.ragged != Ragged::kNo) {
-    const bool by_rows = problem.ragged == Ragged::kRows;
-    Plan plan = (by_rows ? ChooseForRows : ChooseForDepth)(problem, multiprocessors);
-    plan.splits = 1, plan.clusters = multiprocessors >> plan.paired, plan.band = BandFor(plan);
+Plan ChoosePlan(const Problem& problem, int num_sms) {
+  // The host cannot count a grouped GEMM's work, so that goes by rule and takes every SM.
+  if (problem.grouping != Grouping::kNone) {
+    Plan plan = problem.grouping == Grouping::kM ? ChooseMGroupedTile(problem, num_sms)
+                                                 : ChooseKGroupedTile(problem, num_sms);
+    plan.splits = 1;
+    plan.clusters = num_sms >> plan.multicast;
+    plan.raster_swizzle = RasterSwizzleFor(plan);
     return plan;
   }
 
+  // A dense GEMM has few enough candidates to estimate them all.
   Plan best{};
   double least = std::numeric_limits<double>::infinity();
-  for (int shape = 0; shape < static_cast<int>(kShapes.size()); ++shape) {
-    for (const bool swapped : {false, true}) {
-      for (const bool paired : {false, true}) {
-        for (int splits = 1; splits <= kShapes[shape].most_splits(); ++splits) {
-          const Plan plan{shape, swapped, paired, splits};
-          if (!Serves(problem, plan, multiprocessors)) continue;
-          if (const double cycles = Cycles(problem, plan, multiprocessors); cycles < least) {
+  for (int tile = 0; tile < static_cast<int>(kTileConfigs.size()); ++tile) {
+    for (const bool swap_ab : {false, true}) {
+      for (const bool multicast : {false, true}) {
+        for (int splits = 1; splits <= kTileConfigs[tile].max_splits(); ++splits) {
+          const Plan plan{tile, swap_ab, multicast, splits};
+          if (!CanImplement(problem, plan, num_sms)) continue;
+          if (const double cycles = EstimateCycles(problem, plan, num_sms); cycles < least) {
             least = cycles, best = plan;
           }
         }
@@ -125,12 +149,11 @@ Plan Choose(const Problem& problem, int multiprocessors) {
     }
   }
 
-  // No more clusters than the rounds need, for idle multiprocessors leave the others their power.
-  // Wide tiles with a short K did better on all of them.
-  const Tiling tiling = Cut(problem, best, multiprocessors);
-  const bool takes_all = best.paired && problem.k < 2048 && tiling.rounds > 1;
-  best.clusters = takes_all ? multiprocessors / 2 : CeilDiv(tiling.tiles, tiling.rounds);
-  best.band = BandFor(best);
+  // Launch no more clusters than the waves need, because idle SMs leave more power to the others.
+  const Tiling tiling = TilingOf(problem, best, num_sms);
+  const bool all_sms = best.multicast && problem.k < kShortK && tiling.waves > 1;
+  best.clusters = all_sms ? num_sms / 2 : CeilDiv(tiling.cluster_tiles, tiling.waves);
+  best.raster_swizzle = RasterSwizzleFor(best);
   return best;
 }
 

@@ -1,4 +1,4 @@
-// The shapes of tile that are compiled, and how a problem is cut into them.
+// The tile configurations that are compiled, and the plan that maps a problem onto one of them.
 #pragma once
 
 #include <algorithm>
@@ -8,26 +8,29 @@
 
 namespace jaxbf16::gemm {
 
-inline constexpr int kSlab = 64;                 // The rows of one wgmma, and so of a warpgroup.
-inline constexpr int kPanelBytes = kSlab * 128;  // Results leave in panels of 128-byte rows.
-inline constexpr int kMostQuantizedRows = 16;    // Of an a that the kernel quantizes itself.
+inline constexpr int kWgmmaM = 64;                   // The rows of one consumer warpgroup.
+inline constexpr int kSubtileBytes = kWgmmaM * 128;  // An epilogue subtile has 128-byte rows.
+inline constexpr int kMaxQuantizedRows = 16;         // The largest M that the kernel can quantize.
 
-// wgmma's left operand spans a tile's rows, and its right operand the columns. The left one may
-// have a scale for each row at no cost.
-struct Shape {
-  int rows, columns;
-  bool column_scales;  // So may the right one, at a cost. See promotion.cuh.
-  int panels;          // Of shared memory, for each warpgroup.
-  int stage_cycles;    // For 128 elements of K, as measured on an H100.
+// A CTA's tile is m x n. The rows of operand A span m, and those of operand B span n.
+//
+// A scale for each row of A costs nothing. A scale for each row of B, and so for each column of the
+// tile, costs a multiplication for each accumulator: see promotion.cuh.
+struct TileConfig {
+  int m, n;
+  bool column_scales;  // Whether B may be in 1x128 blocks.
+  int subtiles;        // How many epilogue subtiles each consumer warpgroup has in smem.
+  int stage_cycles;    // The time for one block of K, as measured on an H100.
 
-  // The parts of a split K meet in the panels.
-  constexpr int most_splits() const { return 1 + panels * kPanelBytes / (kSlab * columns * 4); }
-  constexpr bool scales_by_wgmma() const { return column_scales && columns > 128; }
-  constexpr bool is_plain_only() const { return panels < 2; }  // A float32 square takes two.
-  constexpr bool can_quantize() const { return columns == kMostQuantizedRows; }
+  // Split-K reduces in the subtiles, so they must hold the accumulators of every other CTA.
+  constexpr int max_splits() const { return 1 + subtiles * kSubtileBytes / (kWgmmaM * n * 4); }
+  constexpr bool scales_by_wgmma() const { return column_scales && n > 128; }
+  // The epilogue needs two subtiles to stage 64 columns of float32.
+  constexpr bool is_bf16_only() const { return subtiles < 2; }
+  constexpr bool can_quantize() const { return n == kMaxQuantizedRows; }
 };
 
-inline constexpr std::array<Shape, 10> kShapes = {{
+inline constexpr std::array<TileConfig, 10> kTileConfigs = {{
     {128, 256, false, 4, 1120},
     {128, 192, false, 3, 905},
     {128, 128, false, 4, 720},
@@ -37,65 +40,70 @@ inline constexpr std::array<Shape, 10> kShapes = {{
     {128, 192, true, 3, 1030},
     {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
-    {128, 64, false, 1, 419},  // The panel that it lacks makes room for a stage.
+    {128, 64, false, 1, 419},  // One subtile fewer makes room for one more stage.
 }};
 
-// The first of kShapes that matches. For a constant, finding none is an error of compilation.
-constexpr int FindShape(int rows, int columns, bool column_scales) {
+// Returns the index of the first match. In a constant expression, no match fails to compile.
+constexpr int FindTileConfig(int m, int n, bool column_scales) {
   for (int i = 0;; ++i) {
-    const Shape& s = kShapes.at(i);
-    if (s.rows == rows && s.columns == columns && s.column_scales == column_scales) return i;
+    const TileConfig& tile = kTileConfigs.at(i);
+    if (tile.m == m && tile.n == n && tile.column_scales == column_scales) return i;
   }
 }
 
-// Those that ragged products use.
-inline constexpr int kWide = FindShape(128, 256, false), kSquare = FindShape(128, 128, false);
-inline constexpr int kSmall = FindShape(64, 64, false), kWideByColumn = FindShape(128, 256, true);
+// Grouped GEMMs are compiled for these tiles only.
+inline constexpr int kTile128x256 = FindTileConfig(128, 256, false);
+inline constexpr int kTile128x128 = FindTileConfig(128, 128, false);
+inline constexpr int kTile64x64 = FindTileConfig(64, 64, false);
+inline constexpr int kTile128x256ColumnScales = FindTileConfig(128, 256, true);
 
+// A cluster either multicasts or splits K, and never does both.
 struct Plan {
-  int shape;     // In kShapes.
-  bool swapped;  // b is on the left, so tiles are transposed on their way out.
-  bool paired;   // Two blocks take tiles one above the other, and each loads half of the right.
-  int splits;    // So many blocks take parts of one tile's K.
-  int clusters;  // Of the blocks that work together in either way.
-  int band;      // Tiles are taken column by column, within bands of so many tiles or pairs.
+  int tile;        // An index into kTileConfigs.
+  bool swap_ab;    // A is rhs and B is lhs, so the epilogue transposes each tile.
+  bool multicast;  // Two CTAs take tiles one above the other, and each loads half of B for both.
+  int splits;      // The number of CTAs that split the K of one tile.
+  int clusters;    // The number of persistent clusters in the grid.
+  int raster_swizzle;  // How many cluster tiles the rasterization goes down before it moves across.
 
-  constexpr int cluster_size() const { return paired ? 2 : splits; }
+  constexpr int cluster_size() const { return multicast ? 2 : splits; }
 };
 
-// The blocks of K in each part of a split but the last. That takes the rest, which is more, so that
-// the other parts travel while it finishes. The lead grows with their size, but stays small.
-inline int BlocksPerPart(int k, const Plan& plan) {
-  const int blocks = CeilDiv(k, kBlock);
-  const int lead = std::min({kShapes[plan.shape].columns / 16, 4, blocks / 14});
-  return plan.splits == 1 ? blocks : (blocks - lead) / plan.splits;
+// Returns the blocks of K in each split but the last. The last CTA reduces, so it takes a few more:
+// the others' accumulators then arrive while it finishes. A wider tile needs a longer lead.
+inline int KBlocksPerSplit(int k, const Plan& plan) {
+  const int k_blocks = CeilDiv(k, kBlock);
+  const int lead = std::min({kTileConfigs[plan.tile].n / 16, 4, k_blocks / 14});
+  return plan.splits == 1 ? k_blocks : (k_blocks - lead) / plan.splits;
 }
 
-// How the panels reach the result.
-enum class Exit : int32_t {
-  kCopy,     // The copy engine stores the panels, while the next tile is multiplied.
-  kCopyAdd,  // It adds them to a float32 result.
-  kThreads,  // The warpgroup reads them back, and `Finish`es them. This serves any result.
+// How the epilogue's subtiles get from smem to global memory.
+enum class StoreMode : int32_t {
+  kTma,           // TMA stores them, while the consumers start on the next tile.
+  kTmaReduceAdd,  // TMA adds them to a float32 result in place.
+  kFused,         // The consumers read them back for `ApplyFusionAndStore`. This serves any result.
 };
 
-inline Exit ExitFor(const Problem& p) {
-  const Result& out = p.out;
+inline StoreMode StoreModeFor(const Problem& p) {
+  const Output& out = p.out;
   const bool aligned = int64_t{p.n} * BytesOf(out.type) % 16 == 0;
-  if (!aligned || out.bias || out.gelu) return Exit::kThreads;
-  if (!out.addend) return Exit::kCopy;
-  return out.addend == out.values && out.type == Type::kF32 ? Exit::kCopyAdd : Exit::kThreads;
+  if (!aligned || out.bias || out.gelu) return StoreMode::kFused;
+  if (!out.addend) return StoreMode::kTma;
+  const bool in_place = out.addend == out.values && out.type == DType::kF32;
+  return in_place ? StoreMode::kTmaReduceAdd : StoreMode::kFused;
 }
 
-// The commonest products get kernels with no other way out, which are up to 0.5% faster.
-inline bool IsPlain(const Problem& p, const Plan& plan) {
-  const bool narrow = kShapes[plan.shape].columns < kSlab;
-  const bool in_e4m3 = p.a.type == Type::kE4M3 && p.b.type == Type::kE4M3;
-  return in_e4m3 && ExitFor(p) == Exit::kCopy && p.out.type == Type::kBf16 &&
-         plan.swapped == narrow;
+// The most common GEMMs, from e4m3 to bf16 with nothing fused, have kernels with no other epilogue.
+// Those are up to 0.5% faster.
+inline bool FitsBf16OnlyKernel(const Problem& p, const Plan& plan) {
+  const bool narrow = kTileConfigs[plan.tile].n < kWgmmaM;
+  const bool in_e4m3 = p.lhs.type == DType::kE4M3 && p.rhs.type == DType::kE4M3;
+  return in_e4m3 && StoreModeFor(p) == StoreMode::kTma && p.out.type == DType::kBf16 &&
+         plan.swap_ab == narrow;
 }
 
-// The plan that should be fastest on so many multiprocessors. Nothing is timed, so a problem
-// always gets the same one.
-Plan Choose(const Problem& problem, int multiprocessors);
+// Returns the plan that should be fastest on `num_sms` SMs. Nothing is timed, so the same problem
+// always gets the same plan, and the same bits.
+Plan ChoosePlan(const Problem& problem, int num_sms);
 
 }  // namespace jaxbf16::gemm

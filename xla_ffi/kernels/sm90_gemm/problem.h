@@ -1,59 +1,60 @@
-// What the kernel is asked to compute.
+// What the GEMM is asked to compute: out = lhs @ rhs.mT.
+//
+// `lhs` and `rhs` are the `a` and `b` of `fp8_gemm`. In this folder, A and B always mean the
+// operands of wgmma, and the plan says which of the two each one is.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/common/dtype.h"
 #include "kernels/common/groups.h"
 
 namespace jaxbf16::gemm {
 
-enum class Type : int32_t { kE4M3, kE5M2, kBf16, kF16, kF32 };
-
-__host__ __device__ constexpr int BytesOf(Type type) {
-  return type == Type::kF32 ? 4 : type == Type::kBf16 || type == Type::kF16 ? 2 : 1;
-}
-
-// Row-major [batch, rows, K]. Scales of 1x128 blocks are column-major, those of tiles row-major.
+// The values are row-major [batch, rows, K]. The scales are column-major for 1x128 blocks, and
+// row-major for 128x128 blocks.
 struct Operand {
   const void* values;
-  Type type;
+  DType type;
   const float* scales;
   Blocking blocking;
 };
 
-// Row-major [batch, M, K], for the kernel to quantize in 1x128 blocks.
-struct Unquantized {
+// A row-major [batch, M, K] array that the kernel quantizes itself, in 1x128 blocks.
+struct UnquantizedOperand {
   const void* values = nullptr;
-  Type type;
+  DType type;
   bool power_of_two;
 };
 
-// Row-major [batch, M, N]: gelu(product + bias + addend), rounded once.
-struct Result {
+// The row-major [batch, M, N] result: gelu(product + bias + addend), rounded once.
+struct Output {
   void* values;
-  const void* bias = nullptr;    // [N]
-  const void* addend = nullptr;  // Like `values`, which it may be.
-  Type type, bias_type;
+  const void* bias = nullptr;    // It has N elements.
+  const void* addend = nullptr;  // It has the type and shape of `values`, and may alias it.
+  DType type, bias_type;
   bool gelu = false;
 };
 
-// Which axis a batch of `Groups` divides.
-enum class Ragged : int32_t {
-  kNo,
-  kRows,   // a and the result have no batch. Each row meets the b of its group.
-  kDepth,  // a and b have no batch. Each result sums over the pieces of its group.
+// The axis that a grouped GEMM divides among its groups. Its `batch` is the number of groups.
+enum class Grouping : int32_t {
+  kNone,
+  kM,  // Only rhs is batched. Each row of lhs is multiplied by the rhs of its group.
+  kK,  // Only the result is batched. Each of its matrices sums over one group's blocks of K.
 };
 
-// out = a @ b.mT. K is a multiple of 16, so that rows are aligned for the copy engine.
 struct Problem {
-  int32_t batch, m, n, k;
-  Operand a, b;
-  Result out;
-  Unquantized wide_a;  // If given, it stands for a's values and scales.
-  // The stream's last kernel is writing a, and lets this one start early. All else is ready.
-  bool a_is_late = false;
-  Ragged ragged = Ragged::kNo;
-  Groups groups;  // The stream's last kernel is writing this table.
+  int32_t batch, m, n, k;  // K must be a multiple of 16, because TMA needs aligned rows.
+  Operand lhs, rhs;
+  Output out;
+  UnquantizedOperand unquantized_lhs;  // If given, it replaces the values and scales of lhs.
+
+  // The previous kernel in the stream is still writing lhs, and allows a programmatic dependent
+  // launch. Every other input is ready.
+  bool lhs_is_pending = false;
+
+  Grouping grouping = Grouping::kNone;
+  GroupTable groups;  // The previous kernel in the stream writes this, in the same way.
 };
 
 }  // namespace jaxbf16::gemm

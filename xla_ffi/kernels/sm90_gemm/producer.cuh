@@ -1,4 +1,4 @@
-// The warp that fills the ring with one operand.
+// A producer warp fills the pipeline with one operand: its values by TMA, and its scales by lane.
 #pragma once
 
 #include <cuda.h>
@@ -8,92 +8,102 @@
 
 namespace jaxbf16::gemm {
 
-// The copy engine is slow to fill rows with zeros. So the last box of an operand has just the rows
-// that are left. The stage's other rows stay stale, and their sums are dropped.
-struct Boxes {
-  CUtensorMap whole, last;
+// TMA is slow to fill out-of-bounds rows with zeros, so a partial tile has a tensor map whose box
+// has just the rows that exist. The stage's other rows stay stale, and their results are dropped.
+struct OperandMaps {
+  CUtensorMap whole, partial;
 
-  __device__ void Prefetch() const { PrefetchTensorMap(&whole), PrefetchTensorMap(&last); }
+  __device__ void Prefetch() const { PrefetchTensorMap(&whole), PrefetchTensorMap(&partial); }
 };
 
-inline constexpr uint32_t kArrivalsPerLoader = kWarp + 1;
+// On a full barrier, each lane arrives for its scales, and one more arrival expects TMA's bytes.
+inline constexpr uint32_t kArrivalsPerProducer = kWarp + 1;
 
-// The copy engine brings the values: it swizzles them, and fills the end of K with zeros.
-// If `shares`, the two blocks of a cluster each bring half of the values to both.
-template <typename C, bool kLeft, typename Scheduler>
-__device__ void Load(Shared<C>& shared, const Scheduler& scheduler, const Boxes& boxes,
-                     const Side& side, bool shares) {
-  constexpr int kRows = kLeft ? C::kRows : C::kColumns;
-  const int box = shares ? kRows / 2 : kRows, own = shares ? blockIdx.x * box : 0;
-  ScaleLoader<C, kLeft>::Prepare(shared);
-  if (side.late) cudaGridDependencySynchronize();
+// TMA swizzles the values, and pads a partial block of K with zeros. With `multicast`, each CTA of
+// the cluster loads half of the rows into the smem of both.
+template <typename C, bool kIsA, typename Scheduler>
+__device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
+                            const OperandMaps& maps, const OperandParams& operand, bool multicast) {
+  constexpr int kRows = kIsA ? C::kTileM : C::kTileN;
+  const int box_rows = multicast ? kRows / 2 : kRows;
+  const int box_offset = multicast ? blockIdx.x * box_rows : 0;
+  ScaleLoader<C, kIsA>::InitSlots(smem);
 
-  Position<C> at;
-  scheduler.ForEachJob([&](const Job& job) {
-    const Tile tile = scheduler.Locate(job);
-    const bool batched = !Scheduler::kGroupsDepth && !(Scheduler::kGroupsRows && kLeft);
+  // In a programmatic dependent launch, only the warp whose operand is not ready has to wait.
+  if (operand.is_pending) cudaGridDependencySynchronize();
+
+  PipelineState<C> state;
+  scheduler.ForEachWorkTile([&](const WorkTile& work) {
+    // Find the tile's rows and scales. `bytes` counts the halves from both CTAs of a multicast.
+    const TileCoord tile = scheduler.CoordOf(work);
+    const bool batched = !Scheduler::kKGrouped && !(Scheduler::kMGrouped && kIsA);
     const int batch = batched ? tile.batch : 0;
-    const int first = kLeft ? tile.row : tile.column;
-    const uint32_t bytes = max(0, min(side.rows - first, kRows)) * kBlock;
-    const int own_rows = side.rows - first - own;
-    const CUtensorMap* map = own_rows >= box ? &boxes.whole : &boxes.last;
-    const float* from =
-        side.scales + batch * side.batch_stride + int64_t{job.k_begin} * side.k_stride;
-    ScaleLoader<C, kLeft> scales(side, first);
+    const int first_row = kIsA ? tile.row : tile.column;
+    const uint32_t bytes = max(0, min(operand.rows - first_row, kRows)) * kBlock;
+    const int rows_left = operand.rows - first_row - box_offset;
+    const CUtensorMap* map = rows_left >= box_rows ? &maps.whole : &maps.partial;
+    const float* scales =
+        operand.scales + batch * operand.batch_stride + int64_t{work.k_begin} * operand.k_stride;
+    ScaleLoader<C, kIsA> scale_loader(operand, first_row);
 
 #pragma unroll 1
-    for (int k = job.k_begin; k < job.k_end; ++k, from += side.k_stride, at.Advance()) {
-      uint64_t& full = shared.full[at.stage];
-      scales.Fetch(from, side, job.k_end - k);
-      Await(shared.empty[at.stage], at.parity ^ 1);
+    for (int k = work.k_begin; k < work.k_end; ++k, scales += operand.k_stride, state.Advance()) {
+      // Wait until the consumers have released the stage.
+      uint64_t& full = smem.full[state.stage];
+      scale_loader.Fetch(scales, operand, work.k_end - k);
+      WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
+
+      // One lane issues the TMA load.
       if (ElectOne()) {
-        auto& stage = shared.stages[at.stage];
-        uint8_t* to = (kLeft ? stage.left : stage.right) + own * kBlock;
-        const int32_t corner[] = {k * kBlock, first + own, batch};
-        ArriveExpecting(full, bytes);
-        if (Scheduler::kGroupsRows && shares && tile.apart) {
-          // The other block has other columns, so this one brings both of its own halves.
-          for (int row = first; row < min(first + kRows, side.rows); row += box) {
+        auto& stage = smem.stages[state.stage];
+        uint8_t* to = (kIsA ? stage.a : stage.b) + box_offset * kBlock;
+        const int32_t coords[] = {k * kBlock, first_row + box_offset, batch};
+        ArriveExpectTx(full, bytes);
+        if (Scheduler::kMGrouped && multicast && tile.own_b) {
+          // The peer CTA has other columns, so this one loads both halves for itself.
+          for (int row = first_row; row < min(first_row + kRows, operand.rows); row += box_rows) {
             const int32_t half[] = {k * kBlock, row, batch};
             ptx::cp_async_bulk_tensor(
-                ptx::space_cluster, ptx::space_global, stage.right + (row - first) * kBlock,
-                side.rows - row >= box ? &boxes.whole : &boxes.last, half, &full);
+                ptx::space_cluster, ptx::space_global, stage.b + (row - first_row) * kBlock,
+                operand.rows - row >= box_rows ? &maps.whole : &maps.partial, half, &full);
           }
-        } else if (own_rows > 0 && shares) {
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full,
+        } else if (rows_left > 0 && multicast) {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, coords, &full,
                                     uint16_t{0b11});
-        } else if (own_rows > 0) {
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, corner, &full);
+        } else if (rows_left > 0) {
+          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, map, coords, &full);
         }
       }
-      auto& slot = shared.scales[at.scales];
-      scales.Deliver(from, kLeft ? slot.left : slot.right, full);
+
+      // Every lane writes its share of the scales, and arrives on the full barrier.
+      auto& slot = smem.scales[state.scale_slot];
+      scale_loader.Commit(scales, kIsA ? slot.a : slot.b, full);
     }
   });
-  AwaitCopies();
+  CpAsyncWaitAll();
 }
 
-// A product with few rows in a takes a few microseconds, and a loader needs most of one to start.
-// So the kernel's first instructions ask L2 for the head of the block's first tile of b, and for
-// the block's share of a. A wrong guess costs only time.
-struct HeadStart {
-  const uint8_t *a, *b;
-  uint32_t a_bytes = 0, b_bytes = 0;
-  uint32_t row_bytes, tile_bytes, part_bytes;  // From one to the next, in b.
+// A GEMM with a small M takes a few microseconds, and a producer needs most of one to start. So the
+// kernel's first instructions prefetch into L2 the start of the CTA's first tile of rhs, and the
+// CTA's share of lhs. A wrong guess costs only time.
+struct L2Prefetch {
+  const uint8_t *lhs, *rhs;
+  uint32_t lhs_bytes = 0, rhs_bytes = 0;
+  uint32_t row_stride, tile_stride, split_stride;  // These are in bytes of rhs.
 
-  template <uint32_t kRowsOfB>
-  __device__ void Prefetch() const {
-    constexpr uint32_t kLine = 128, kLinesPerRow = 256 / kRowsOfB;
+  template <uint32_t kRhsRows>
+  __device__ void Issue() const {
+    constexpr uint32_t kLine = 128, kLinesPerRow = 256 / kRhsRows;
     const uint32_t thread = threadIdx.x;
     if (thread >= kWarpgroup) return;
 #pragma unroll
     for (uint32_t line : {thread, thread + kWarpgroup}) {
-      const uint32_t in_b = blockIdx.y * tile_bytes + blockIdx.x * part_bytes +
-                            line / kLinesPerRow * row_bytes + line % kLinesPerRow * kLine;
-      if (in_b < b_bytes) PrefetchLine(b + in_b);
+      const uint32_t in_rhs = blockIdx.y * tile_stride + blockIdx.x * split_stride +
+                              line / kLinesPerRow * row_stride + line % kLinesPerRow * kLine;
+      if (in_rhs < rhs_bytes) PrefetchLine(rhs + in_rhs);
     }
-    const uint32_t in_a = ((blockIdx.y * gridDim.x + blockIdx.x) * kWarpgroup + thread) * kLine;
-    if (in_a < a_bytes) PrefetchLine(a + in_a);
+    const uint32_t in_lhs = ((blockIdx.y * gridDim.x + blockIdx.x) * kWarpgroup + thread) * kLine;
+    if (in_lhs < lhs_bytes) PrefetchLine(lhs + in_lhs);
   }
 };
 

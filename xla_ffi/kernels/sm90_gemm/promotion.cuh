@@ -1,7 +1,8 @@
-// Scales the tensor core's sums over 128 elements of K, and adds them up in float32.
+// Promotion scales the tensor core's result for one block of K, and adds it to the accumulators.
 //
-// The two scales meet first: either alone could take a finite result out of range. The main loop
-// calls `Read` for each stage, `Among` before and after each wgmma of a step, and then `Promote`.
+// The two scales are multiplied first, because either alone could take a finite result out of
+// range. The mainloop calls `LoadScales` once for each stage. In each step it calls `Interleave`
+// before and after every wgmma, with the number issued so far, and at the end `Promote`.
 #pragma once
 
 #include "kernels/sm90_gemm/pipeline.cuh"
@@ -9,129 +10,135 @@
 
 namespace jaxbf16::gemm {
 
-inline constexpr int kWgmmasPerStep = 4;
+inline constexpr int kWgmmasPerBlock = 4;
 
-// Where a thread finds its scales, in the first of the ring's slots for them.
-struct FirstSlot {
-  uint32_t rows, columns;
+// Where a thread's scales of A and of B are, in the first scale slot.
+struct ScaleAddresses {
+  uint32_t a, b;
 };
 
 template <typename C>
-__device__ uint32_t RowScalesOfThread(Shared<C>& shared) {
+__device__ uint32_t RowScalesAddress(SharedStorage<C>& smem) {
   const uint32_t row = threadIdx.x / kWarp * 16 + Lane() / 4;
-  return Kept(SharedAddress(shared.scales[0].left + PlaceOfRow(row)));
+  return KeepInRegister(SmemAddress(smem.scales[0].a + RowScaleIndex(row)));
 }
 
-// Each thread multiplies the scales of its rows and columns.
+// Each thread multiplies the scales of its own rows and columns, on the CUDA cores.
 template <typename C>
-class ThreadPromotion {
+class CudaCorePromotion {
  public:
-  __device__ static FirstSlot Locate(Shared<C>& shared) {
-    // threadIdx.z is zero. With an address that all lanes share, the compiler delays the load.
-    const int column = C::kColumnScales ? PlaceOfColumn(Lane() % 4 * 2) : threadIdx.z;
-    return {RowScalesOfThread(shared), Kept(SharedAddress(shared.scales[0].right + column))};
+  __device__ static ScaleAddresses AddressesIn(SharedStorage<C>& smem) {
+    // threadIdx.z is zero. If the compiler saw that all lanes share the address, it would delay
+    // the load.
+    const int column = C::kColumnScales ? ColumnScaleIndex(Lane() % 4 * 2) : threadIdx.z;
+    return {RowScalesAddress(smem), KeepInRegister(SmemAddress(smem.scales[0].b + column))};
   }
 
-  __device__ explicit ThreadPromotion(FirstSlot first) : first_(first) {}
+  __device__ explicit CudaCorePromotion(ScaleAddresses first_slot) : first_slot_(first_slot) {}
 
-  __device__ void Read(uint32_t offset) {
-    static_assert(C::kColumnScales || C::kRightScales <= 4, "one load brings those of all tiles");
-    columns_ = first_.columns + offset;
-    rows_ = InShared<float2>(first_.rows + offset);
-    if constexpr (!C::kColumnScales) tiles_ = InShared<float4>(columns_);
+  __device__ void LoadScales(uint32_t slot_offset) {
+    static_assert(C::kColumnScales || C::kScalesB <= 4, "one load gets every 128x128 scale");
+    b_address_ = first_slot_.b + slot_offset;
+    row_scales_ = SmemAt<float2>(first_slot_.a + slot_offset);
+    if constexpr (!C::kColumnScales) block_scales_ = SmemAt<float4>(b_address_);
   }
 
-  template <int kFrom, int kWidth>
-  __device__ __forceinline__ void Among(int issued, uint32_t) {
+  // smem is slow to answer while wgmmas read it, so the first column scales are loaded early.
+  template <int kColumn, int kN>
+  __device__ __forceinline__ void Interleave(int issued, uint32_t) {
     if (issued != 1) return;
 #pragma unroll
-    for (int i = 0; i < kEarly; ++i) early_[i] = InShared<float4>(columns_ + 4 * (kFrom + 16 * i));
+    for (int i = 0; i < kEarlyLoads; ++i) {
+      early_[i] = SmemAt<float4>(b_address_ + 4 * (kColumn + 16 * i));
+    }
   }
 
-  template <int kFrom, int kWidth, bool kFirst>
-  __device__ __forceinline__ void Promote(const float* part, float* to) {
+  // Of every 16 columns, a thread has four, in each of its two rows.
+  template <int kColumn, int kN, bool kFirstBlock>
+  __device__ __forceinline__ void Promote(const float* block_acc, float* acc) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 16; ++i) {
-      const int column = kFrom + 16 * i;
+    for (int i = 0; i < kN / 16; ++i) {
+      const int column = kColumn + 16 * i;
       float4 four;
       if constexpr (C::kColumnScales) {
-        four = i < kEarly ? early_[i] : InShared<float4>(columns_ + 4 * column);
+        four = i < kEarlyLoads ? early_[i] : SmemAt<float4>(b_address_ + 4 * column);
       } else {
-        const float tiles[] = {tiles_.x, tiles_.y, tiles_.z, tiles_.w};
-        four.x = four.y = four.z = four.w = tiles[column / C::kColumnsPerScale];
+        const float blocks[] = {block_scales_.x, block_scales_.y, block_scales_.z, block_scales_.w};
+        four.x = four.y = four.z = four.w = blocks[column / C::kColumnsPerScale];
       }
-      const float rows[] = {rows_.x, rows_.y};
-      const float columns[] = {four.x, four.y, four.z, four.w};
+      const float scale_a[] = {row_scales_.x, row_scales_.y};
+      const float scale_b[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
 #pragma unroll
         for (int c = 0; c < 4; ++c) {
           const int j = 8 * i + c / 2 * 4 + 2 * r + c % 2;
-          to[j] = kFirst ? part[j] * (rows[r] * columns[c])
-                         : fmaf(part[j], rows[r] * columns[c], to[j]);
+          acc[j] = kFirstBlock ? block_acc[j] * (scale_a[r] * scale_b[c])
+                               : fmaf(block_acc[j], scale_a[r] * scale_b[c], acc[j]);
         }
       }
     }
   }
 
  private:
-  // Shared memory is slow to answer while wgmmas read it, so these loads of four scales go ahead.
-  static constexpr int kEarly = C::kColumnScales ? std::min(2, C::kStep / 16) : 0;
+  static constexpr int kEarlyLoads = C::kColumnScales ? std::min(2, C::kWgmmaN / 16) : 0;
 
-  FirstSlot first_;
-  uint32_t columns_ = 0;
-  float2 rows_ = {};
-  float4 tiles_ = {}, early_[kEarly + 1] = {};
+  ScaleAddresses first_slot_;
+  uint32_t b_address_ = 0;
+  float2 row_scales_ = {};
+  float4 block_scales_ = {}, early_[kEarlyLoads + 1] = {};
 };
 
-// The tensor core multiplies them, as an outer product in tf32. That takes it a quarter longer, but
-// halves the threads' work, which is the limit with a scale for each column.
+// A fifth wgmma multiplies the scales, as an outer product in tf32. That adds a quarter to the
+// tensor core's work, but halves that of the CUDA cores, which are the limit with column scales.
 //
-// A scale is the sum of two tf32 numbers, to 2^-21 of itself. Both halves of the wgmma's depth read
-// the same two of a column, and meet one of the row's each.
+// Each scale goes in as a high and a low tf32 number, whose sum is right to 2^-21 of the scale.
+// Both halves of the wgmma's K read a column's two numbers. The first half multiplies them by the
+// row's high number, and the second half by its low one.
 template <typename C>
 class WgmmaPromotion {
  public:
-  __device__ static FirstSlot Locate(Shared<C>& shared) {
-    return {RowScalesOfThread(shared), InUnits(SharedAddress(shared.scales[0].right))};
+  __device__ static ScaleAddresses AddressesIn(SharedStorage<C>& smem) {
+    return {RowScalesAddress(smem), DescriptorAddress(SmemAddress(smem.scales[0].b))};
   }
 
-  __device__ explicit WgmmaPromotion(FirstSlot first) : first_(first) {}
+  __device__ explicit WgmmaPromotion(ScaleAddresses first_slot) : first_slot_(first_slot) {}
 
-  __device__ void Read(uint32_t offset) {
-    columns_ = first_.columns + offset / kUnit;
-    const float2 rows = InShared<float2>(first_.rows + offset);
-    rows_[0] = rows.x, rows_[1] = rows.y;
+  __device__ void LoadScales(uint32_t slot_offset) {
+    desc_b_ = first_slot_.b + slot_offset / kDescriptorUnit;
+    const float2 rows = SmemAt<float2>(first_slot_.a + slot_offset);
+    row_scales_[0] = rows.x, row_scales_[1] = rows.y;
   }
 
-  // It does best in front, except while the scales of the rows are on their way.
-  template <int kFrom, int kWidth>
-  __device__ __forceinline__ void Among(int issued, uint32_t add) {
-    if (issued != (kFrom == 0 ? kWgmmasPerStep : 0)) return;
-    if constexpr (kFrom == 0) {
-      rows_[2] = BeyondTf32(rows_[0]), rows_[3] = BeyondTf32(rows_[1]);
-      Pin<4>(rows_);
+  // The tf32 wgmma is fastest ahead of the FP8 ones. In a stage's first step it goes behind them,
+  // because the row scales are still on their way from smem.
+  template <int kColumn, int kN>
+  __device__ __forceinline__ void Interleave(int issued, uint32_t zero) {
+    if (issued != (kColumn == 0 ? kWgmmasPerBlock : 0)) return;
+    if constexpr (kColumn == 0) {
+      row_scales_[2] = Tf32Residual(row_scales_[0]), row_scales_[3] = Tf32Residual(row_scales_[1]);
+      FenceRegisters<4>(row_scales_);
       WgmmaFence();
     }
-    Wgmma(Width<kWidth>{}, products_, rows_, RepeatingDescriptor(columns_ + kFrom), add);
+    Wgmma(WgmmaN<kN>{}, products_, row_scales_, RepeatingDescriptor(desc_b_ + kColumn), zero);
   }
 
-  template <int kFrom, int kWidth, bool kFirst>
-  __device__ __forceinline__ void Promote(const float* part, float* to) {
-    Pin<C::kStep / 2>(products_);
+  template <int kColumn, int kN, bool kFirstBlock>
+  __device__ __forceinline__ void Promote(const float* block_acc, float* acc) {
+    FenceRegisters<C::kWgmmaN / 2>(products_);
 #pragma unroll
-    for (int j = 0; j < kWidth / 2; ++j) {
-      to[j] = kFirst ? part[j] * products_[j] : fmaf(part[j], products_[j], to[j]);
+    for (int j = 0; j < kN / 2; ++j) {
+      acc[j] = kFirstBlock ? block_acc[j] * products_[j] : fmaf(block_acc[j], products_[j], acc[j]);
     }
   }
 
  private:
-  FirstSlot first_;
-  uint32_t columns_;
-  float rows_[4], products_[C::kStep / 2];
+  ScaleAddresses first_slot_;
+  uint32_t desc_b_;
+  float row_scales_[4], products_[C::kWgmmaN / 2];
 };
 
 template <typename C>
-using Promotion = std::conditional_t<C::kScalesByWgmma, WgmmaPromotion<C>, ThreadPromotion<C>>;
+using Promotion = std::conditional_t<C::kScalesByWgmma, WgmmaPromotion<C>, CudaCorePromotion<C>>;
 
 }  // namespace jaxbf16::gemm

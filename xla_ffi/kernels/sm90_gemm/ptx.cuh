@@ -1,4 +1,4 @@
-// The instructions that cuda::ptx lacks, and short names for some that it has.
+// Wrappers for the PTX instructions that cuda::ptx lacks, and short names for some that it has.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@ inline constexpr uint32_t kWarpgroup = 4 * kWarp;
 
 __device__ inline uint32_t Lane() { return threadIdx.x % kWarp; }
 
-// True in one thread of the warp, in a way that tells the compiler so.
+// Returns true in one lane of the warp. Unlike a test of the lane, it lets the compiler know that.
 __device__ inline bool ElectOne() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
@@ -24,59 +24,61 @@ __device__ inline bool ElectOne() {
 }
 
 // Tells the compiler that all lanes have the same value.
-__device__ inline uint32_t Uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+__device__ inline uint32_t WarpUniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
 
-// Hides how a value came about, so that the compiler keeps it and does not compute it again.
-__device__ inline uint32_t Kept(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
+// Hides where a value came from, so that the compiler holds it in a register and cannot
+// rematerialize it.
+__device__ inline uint32_t KeepInRegister(uint32_t value) { return __shfl_xor_sync(~0u, value, 0); }
 
-// The opposite: what follows from this is computed again, and holds no register meanwhile.
-__device__ inline uint32_t FreshIndexInWarpgroup() {
+// Reads the thread's index anew. The compiler cannot hoist what is derived from it, so those values
+// hold no registers during the mainloop.
+__device__ inline uint32_t RereadThreadInWarpgroup() {
   uint32_t index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index % kWarpgroup;
 }
 
 template <int kRegisters>
-__device__ void GiveUpRegisters() {
+__device__ void DeallocRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__device__ void TakeRegisters() {
+__device__ void AllocRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// What a tf32 wgmma drops of x: it cuts off the last 13 bits.
-__device__ inline float BeyondTf32(float x) {
+// Returns the part of x that a tf32 wgmma drops, when it truncates the last 13 bits.
+__device__ inline float Tf32Residual(float x) {
   return x - __uint_as_float(__float_as_uint(x) & 0xffffe000);
 }
 
 // Shared memory.
 
-__device__ inline uint32_t SharedAddress(const void* pointer) {
+__device__ inline uint32_t SmemAddress(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
 template <typename T>
-__device__ const T& InShared(uint32_t address) {
+__device__ const T& SmemAt(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
-// The same place in the shared memory of another block of the cluster.
-__device__ inline uint32_t InBlock(uint32_t address, uint32_t rank) {
+// Maps an smem address to the same location in the cluster's CTA of the given rank.
+__device__ inline uint32_t MapToCta(uint32_t address, uint32_t rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
   return mapped;
 }
 
-// The 128-byte swizzle: the offset of a 16-byte piece, in rows of eight such pieces.
-__device__ inline uint32_t Swizzled(uint32_t row, uint32_t piece) {
-  return row * 128 + (piece ^ row % 8) * 16;
+// Returns the offset of a 16-byte vector under the 128-byte swizzle. A row has eight such vectors.
+__device__ inline uint32_t Swizzle128(uint32_t row, uint32_t vector) {
+  return row * 128 + (vector ^ row % 8) * 16;
 }
 
-// Four 8x8 matrices of 16-bit elements. Each lane names one row of one of them.
+// Stores four 8x8 matrices of 16-bit elements. Each lane gives the address of one of their rows.
 template <bool kTransposed>
-__device__ void StoreMatrices(uint32_t row_address, const uint32_t (&from)[4]) {
+__device__ void Stmatrix(uint32_t row_address, const uint32_t (&from)[4]) {
   if constexpr (kTransposed) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
                  :
@@ -90,8 +92,8 @@ __device__ void StoreMatrices(uint32_t row_address, const uint32_t (&from)[4]) {
   }
 }
 
-// Writes to another block's shared memory, and counts the bytes on a barrier there.
-__device__ inline void Send(uint32_t cluster_address, float4 value, uint32_t barrier) {
+// Writes to another CTA's smem, and counts the bytes on an mbarrier there.
+__device__ inline void StoreAsync(uint32_t cluster_address, float4 value, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
       " [%0], {%1, %2, %3, %4}, [%5];"
@@ -102,47 +104,51 @@ __device__ inline void Send(uint32_t cluster_address, float4 value, uint32_t bar
 
 // Global memory.
 
-__device__ inline void CopyAsync(float* to_shared, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SharedAddress(to_shared)), "l"(from)
+__device__ inline void CpAsync(float* to_smem, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(SmemAddress(to_smem)), "l"(from)
                : "memory");
 }
 
-__device__ inline void AwaitCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void CpAsyncWaitAll() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-__device__ inline void PrefetchBox(const void* map, const int32_t (&at)[3]) {
+__device__ inline void PrefetchBox(const void* map, const int32_t (&coords)[3]) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];"
                :
-               : "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]));
+               : "l"(map), "r"(coords[0]), "r"(coords[1]), "r"(coords[2]));
 }
 
 __device__ inline void PrefetchTensorMap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-// Barriers. Of the numbered ones, 0 is the block's, and each warpgroup has two.
+// Named barriers. Barrier 0 belongs to __syncthreads. Each consumer warpgroup has one to
+// synchronize itself, and one that orders its wgmmas after the other warpgroup's.
 
 __device__ inline void SyncWarpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + warpgroup), "n"(kWarpgroup) : "memory");
 }
 
-__device__ inline void AwaitTurn(int warpgroup) {
+__device__ inline void OrderBarrierWait(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(3 + warpgroup), "n"(2 * kWarpgroup) : "memory");
 }
 
-// Conditions are predicates here, for a branch among wgmmas would make the compiler serialize them.
-__device__ inline void GiveTurnIf(bool condition, int warpgroup) {
+// The condition is a predicate, because a branch between wgmmas makes ptxas serialize them.
+__device__ inline void OrderBarrierArriveIf(bool condition, int warpgroup) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p bar.arrive %1, %2; }"
                :
                : "r"(uint32_t{condition}), "r"(3 + warpgroup), "n"(2 * kWarpgroup)
                : "memory");
 }
 
-// cuda::ptx offers this at cluster scope only, which costs a fence that a reader does not need.
-__device__ inline void ArriveIf(bool condition, uint32_t cluster_address) {
+// mbarriers.
+
+// Arrives on an mbarrier in any CTA of the cluster. cuda::ptx offers this only at cluster scope,
+// which costs a fence that a consumer does not need, since it has only read the stage.
+__device__ inline void ClusterArriveIf(bool condition, uint32_t cluster_address) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%1]; }"
       :
@@ -150,13 +156,13 @@ __device__ inline void ArriveIf(bool condition, uint32_t cluster_address) {
       : "memory");
 }
 
-__device__ inline void ArriveExpecting(uint64_t& barrier, uint32_t bytes) {
+__device__ inline void ArriveExpectTx(uint64_t& barrier, uint32_t bytes) {
   ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier,
                                  bytes);
 }
 
-__device__ inline void Await(uint64_t& barrier, uint32_t parity) {
-  while (!ptx::mbarrier_try_wait_parity(&barrier, parity)) {
+__device__ inline void WaitBarrier(uint64_t& barrier, uint32_t phase) {
+  while (!ptx::mbarrier_try_wait_parity(&barrier, phase)) {
   }
 }
 

@@ -1,4 +1,7 @@
-// The schedulers of ragged products. Both read the table that the kernel before this one writes.
+// The tile schedulers of grouped GEMMs.
+//
+// Both read the group table, which the previous kernel may still be writing when this one starts.
+// So each waits for that kernel before its first read.
 #pragma once
 
 #include "kernels/common/groups.h"
@@ -6,103 +9,110 @@
 
 namespace jaxbf16::gemm {
 
-// Each group of the left operand's rows meets its own matrix of the right. A piece of a group is a
-// tile's rows. Within a group, tiles go as `DenseScheduler`'s do.
+// Multiplies each group of A's rows by that group's own matrix of B. The table's row tiles are as
+// tall as this kernel's tiles. Within a group, the rasterization is that of `DenseTileScheduler`.
 //
-// Where pairs leave one piece over, the two blocks take its tiles side by side, and share nothing.
-// So pairs need an even number of tiles across.
-class RowGroupScheduler {
+// With multicast, a group with an odd number of row tiles has one left over. The two CTAs take its
+// tiles side by side and load their own B, so the number of tiles along N must be even.
+class MGroupedTileScheduler {
  public:
-  static constexpr bool kGroupsRows = true, kGroupsDepth = false;
+  static constexpr bool kMGrouped = true, kKGrouped = false;
 
-  RowGroupScheduler() = default;
-  RowGroupScheduler(const Plan& plan, const Problem& p)
+  MGroupedTileScheduler() = default;
+  MGroupedTileScheduler(const Plan& plan, const Problem& p)
       : groups_(p.groups),
-        paired_(plan.paired),
+        multicast_(plan.multicast),
         k_blocks_(CeilDiv(p.k, kBlock)),
-        tile_rows_(kShapes[plan.shape].rows),
-        tile_columns_(kShapes[plan.shape].columns),
-        last_row_(std::max(p.m - tile_rows_, 0)),
-        across_(CeilDiv(p.n, tile_columns_)),
-        jobs_per_piece_(across_ >> paired_),
-        band_(plan.band),
-        per_piece_(jobs_per_piece_),
-        per_band_(band_ * across_),
+        tile_m_(kTileConfigs[plan.tile].m),
+        tile_n_(kTileConfigs[plan.tile].n),
+        max_row_(std::max(p.m - tile_m_, 0)),
+        tiles_n_(CeilDiv(p.n, tile_n_)),
+        work_per_row_tile_(tiles_n_ >> multicast_),
+        swizzle_(plan.raster_swizzle),
+        per_row_tile_(work_per_row_tile_),
+        per_pass_(swizzle_ * tiles_n_),
         per_group_(p.groups.examples) {}
 
   template <typename Visit>
-  __device__ void ForEachJob(Visit visit) const {
+  __device__ void ForEachWorkTile(Visit visit) const {
     cudaGridDependencySynchronize();
-    const uint32_t count = groups_.spans[groups_.grouped_spans()].first_piece * jobs_per_piece_;
+    const uint32_t count = groups_.spans[groups_.grouped_spans()].first_tile * work_per_row_tile_;
     for (uint32_t index = blockIdx.y; index < count; index += gridDim.y) {
-      visit(Job{index, 0, k_blocks_, index + gridDim.y >= count});
+      visit(WorkTile{index, 0, k_blocks_, index + gridDim.y >= count});
     }
   }
 
-  // For a whole warp.
-  __device__ Tile Locate(const Job& job) const {
-    uint32_t rest = job.index, found = groups_.Find(per_piece_.Divide(rest));
-    const Span span = groups_.spans[found];
-    const uint32_t down = (groups_.spans[found + 1].first_piece - span.first_piece) >> paired_;
-    rest = job.index - span.first_piece * jobs_per_piece_;
+  // A whole warp must call this, because its lanes search the table together.
+  __device__ TileCoord CoordOf(const WorkTile& work) const {
+    // Find the span of rows, and the work tile's index within it.
+    uint32_t rest = work.index, found = groups_.FindSpan(per_row_tile_.Divmod(rest));
+    const GroupSpan span = groups_.spans[found];
+    const uint32_t cluster_tiles_m =
+        (groups_.spans[found + 1].first_tile - span.first_tile) >> multicast_;
+    rest = work.index - span.first_tile * work_per_row_tile_;
 
-    // The jobs of a piece that pairs leave over come last. The others go in bands.
-    const bool left_over = rest >= down * across_;
-    uint32_t piece = 2 * down, across = 2 * (rest - down * across_) + blockIdx.x;
+    // The row tile that multicast leaves over comes last. The others are rasterized in passes.
+    const bool left_over = rest >= cluster_tiles_m * tiles_n_;
+    uint32_t m_index = 2 * cluster_tiles_m;
+    uint32_t n_index = 2 * (rest - cluster_tiles_m * tiles_n_) + blockIdx.x;
     if (!left_over) {
-      const uint32_t band = per_band_.Divide(rest), height = min(band_, down - band * band_);
-      across = band % 2 ? across_ - 1 - rest / height : rest / height;
-      piece = ((band * band_ + rest % height) << paired_) + blockIdx.x;
+      const uint32_t pass = per_pass_.Divmod(rest);
+      const uint32_t height = min(swizzle_, cluster_tiles_m - pass * swizzle_);
+      n_index = pass % 2 ? tiles_n_ - 1 - rest / height : rest / height;
+      m_index = ((pass * swizzle_ + rest % height) << multicast_) + blockIdx.x;
     }
-    const int first = span.first + piece * tile_rows_;
-    // The copy engine is slow past the operand's end, so the last tiles start early instead.
-    return {.batch = int(per_group_.Divide(found)),
-            .row = min(first, last_row_),
-            .column = int(across * tile_columns_),
-            .kept_first = first,
-            .kept_end = span.end,
-            .apart = left_over};
+
+    // TMA is slow out of bounds, so a tile that would pass the end of A starts earlier instead.
+    const int first_row = span.begin + m_index * tile_m_;
+    return {.batch = int(per_group_.Divmod(found)),
+            .row = min(first_row, max_row_),
+            .column = int(n_index * tile_n_),
+            .store_begin = first_row,
+            .store_end = span.end,
+            .own_b = left_over};
   }
 
-  // Calls `visit(first, end)` for the rows that are in no group.
+  // Calls `visit(begin, end)` for each range of rows that are in no group.
   template <typename Visit>
-  __device__ void ForEachRest(Visit visit) const {
+  __device__ void ForEachUngroupedSpan(Visit visit) const {
     cudaGridDependencySynchronize();
 #pragma unroll 1
     for (int i = groups_.grouped_spans(); i < groups_.size() - 1; ++i) {
-      visit(groups_.spans[i].first, groups_.spans[i].end);
+      visit(groups_.spans[i].begin, groups_.spans[i].end);
     }
   }
 
  private:
-  Groups groups_;
-  int paired_, k_blocks_, tile_rows_, tile_columns_, last_row_;
-  uint32_t across_, jobs_per_piece_, band_;
-  Divisor per_piece_, per_band_, per_group_;
+  GroupTable groups_;
+  int multicast_, k_blocks_, tile_m_, tile_n_, max_row_;
+  uint32_t tiles_n_, work_per_row_tile_, swizzle_;
+  FastDivmod per_row_tile_, per_pass_, per_group_;
 };
 
-// Each matrix of the result sums over one group's blocks of K. There may be none.
-class DepthGroupScheduler {
+// Schedules a dense batch in which each matrix sums over one group's blocks of K, if it has any.
+// The table's row tiles are those blocks.
+class KGroupedTileScheduler {
  public:
-  static constexpr bool kGroupsRows = false, kGroupsDepth = true;
+  static constexpr bool kMGrouped = false, kKGrouped = true;
 
-  DepthGroupScheduler() = default;
-  DepthGroupScheduler(const Plan& plan, const Problem& p) : groups_(p.groups), tiles_(plan, p) {}
+  KGroupedTileScheduler() = default;
+  KGroupedTileScheduler(const Plan& plan, const Problem& p) : groups_(p.groups), dense_(plan, p) {}
 
   template <typename Visit>
-  __device__ void ForEachJob(Visit visit) const {
+  __device__ void ForEachWorkTile(Visit visit) const {
     cudaGridDependencySynchronize();
-    tiles_.ForEachJob([&](const Job& job) {
-      const Span* spans = groups_.spans + tiles_.Locate(job).batch * groups_.examples;
-      visit(Job{job.index, spans[0].first_piece, spans[groups_.examples].first_piece, job.is_last});
+    dense_.ForEachWorkTile([&](const WorkTile& work) {
+      const GroupSpan* spans = groups_.spans + dense_.CoordOf(work).batch * groups_.examples;
+      visit(WorkTile{work.index, spans[0].first_tile, spans[groups_.examples].first_tile,
+                     work.is_last});
     });
   }
 
-  __device__ Tile Locate(const Job& job) const { return tiles_.Locate(job); }
+  __device__ TileCoord CoordOf(const WorkTile& work) const { return dense_.CoordOf(work); }
 
  private:
-  Groups groups_;
-  DenseScheduler tiles_;
+  GroupTable groups_;
+  DenseTileScheduler dense_;
 };
 
 }  // namespace jaxbf16::gemm

@@ -1,9 +1,10 @@
-// What the handlers of `fp8_gemm` check: out[G, M, N] = a[G, M, K] @ b[G, N, K].mT.
+// The checks that the FP8 GEMMs' handlers share, for out[G, M, N] = a[G, M, K] @ b[G, N, K].mT.
 //
-// Scales of 1x128 blocks are column-major in each batch; all else is row-major.
+// Scales of 1x128 blocks are column-major in each matrix. Everything else is row-major.
 #pragma once
 
 #include "handlers/checks.h"
+#include "kernels/sm90_gemm/problem.h"
 
 namespace jaxbf16 {
 
@@ -21,10 +22,15 @@ inline ffi::Error CheckOperand(std::string_view name, ffi::AnyBuffer values, ffi
                      {batch, ScaleRows(blocking, rows), CeilDiv(k, kBlock)});
 }
 
-// Checks all but a's format and scales.
-inline ffi::Error CheckProduct(int device, ffi::AnyBuffer a, ffi::AnyBuffer b,
-                               ffi::AnyBuffer b_scales, Blocking b_blocking, ffi::AnyBuffer out,
-                               GemmSizes& sizes) {
+inline gemm::Operand OperandOf(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking) {
+  return {values.untyped_data(), DTypeOf(values.element_type()), scales.typed_data<float>(),
+          blocking};
+}
+
+// Checks the device, b and the result. The caller checks a's format and scales, because a may not
+// be in FP8 yet.
+inline ffi::Error CheckGemm(int device, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
+                            Blocking b_blocking, ffi::AnyBuffer out, GemmSizes& sizes) {
   RETURN_IF_ERROR(CheckHopper("fp8_gemm", device));
   RETURN_IF_ERROR(CheckRank("fp8_gemm: a", a, 3));
   RETURN_IF_ERROR(CheckRank("fp8_gemm: b", b, 3));
@@ -53,10 +59,11 @@ inline ffi::Error TakeAddends(const ffi::RemainingArgs& operands, bool has_bias,
     addends.bias = bias->untyped_data(), addends.bias_type = bias->element_type();
   }
   if (accumulates) {
-    const auto sums = operands.get<ffi::AnyBuffer>(has_bias);
-    if (sums.has_error()) return sums.error();
-    RETURN_IF_ERROR(CheckBuffer("fp8_gemm: accumulate", *sums, {out.element_type()}, ShapeOf(out)));
-    addends.accumulator = sums->untyped_data();
+    const auto accumulator = operands.get<ffi::AnyBuffer>(has_bias);
+    if (accumulator.has_error()) return accumulator.error();
+    RETURN_IF_ERROR(
+        CheckBuffer("fp8_gemm: accumulate", *accumulator, {out.element_type()}, ShapeOf(out)));
+    addends.accumulator = accumulator->untyped_data();
   }
   return ffi::Error::Success();
 }

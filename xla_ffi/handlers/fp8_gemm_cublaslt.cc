@@ -1,10 +1,11 @@
 // The handler of `fp8_gemm` on the "cublaslt" back end.
 //
-// jaxbf16/_ops/cublaslt.py recasts as such a call whatever cuBLASLt would refuse.
+// The Python side first recasts any problem that cuBLASLt would refuse as one that it accepts.
 #include <memory>
 
 #include "cublaslt/matmul.h"
-#include "handlers/fp8_gemm.h"
+#include "cublaslt/pad_rows.h"
+#include "handlers/gemm_checks.h"
 #include "handlers/handlers.h"
 
 namespace jaxbf16 {
@@ -29,7 +30,7 @@ cudaDataType CudaType(ffi::DataType type) {
 }
 
 // Takes `size` aligned bytes from the front of the workspace.
-ffi::Error Take(cublaslt::Workspace& workspace, size_t size, void*& taken) {
+ffi::Error TakeWorkspace(cublaslt::Workspace& workspace, size_t size, void*& taken) {
   taken = workspace.data;
   if (!std::align(kWorkspaceAlignment, size, taken, workspace.size)) {
     return Invalid("fp8_gemm: needs ", size, " bytes of workspace, got ", workspace.size);
@@ -38,13 +39,8 @@ ffi::Error Take(cublaslt::Workspace& workspace, size_t size, void*& taken) {
   return ffi::Error::Success();
 }
 
-__global__ void PadRows(const float* in, float* out, int64_t size, int64_t width, int64_t stride) {
-  const int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (i < size) out[i] = i % stride < width ? in[i / stride * width + i % stride] : 0.0f;
-}
-
-// One operand of every product in the batch.
-struct Batched {
+// One operand of every GEMM in the batch.
+struct BatchedOperand {
   cublaslt::Operand first;
   int64_t value_stride, scale_stride;
 
@@ -54,29 +50,29 @@ struct Batched {
   }
 };
 
-// cuBLASLt takes each row of 128x128 scales to be whole vectors, and is silently wrong otherwise.
-// Padding them here keeps that out of the compiled program.
-ffi::Error Prepare(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking,
-                   cublaslt::Workspace& workspace, cudaStream_t stream, Batched& operand) {
-  const bool tiled = blocking == Blocking::kTile;
+// cuBLASLt assumes that each row of 128x128 scales is a whole number of vectors, and is silently
+// wrong otherwise. Padding them here, in the workspace, keeps that out of the compiled program.
+ffi::Error PrepareOperand(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking,
+                          cublaslt::Workspace& workspace, cudaStream_t stream,
+                          BatchedOperand& operand) {
+  const bool in_128x128 = blocking == Blocking::kTile;
   const int64_t batch = scales.dimensions()[0], rows = scales.dimensions()[1];
   const int64_t width = scales.dimensions()[2];
-  const int64_t stride = tiled ? CeilDiv(width, kScalesPerVector) * kScalesPerVector : width;
+  const int64_t stride = in_128x128 ? CeilDiv(width, kScalesPerVector) * kScalesPerVector : width;
   operand = {{values.untyped_data(), CudaType(values.element_type()), scales.typed_data<float>(),
-              tiled ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
-                    : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
+              in_128x128 ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                         : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F},
              values.dimensions()[1] * values.dimensions()[2],
              rows * stride};
   if (stride == width) return ffi::Error::Success();
 
-  constexpr int kThreads = 256;
   const int64_t size = batch * operand.scale_stride;
   void* padded;
-  RETURN_IF_ERROR(Take(workspace, size * sizeof(float), padded));
-  PadRows<<<CeilDiv(size, kThreads), kThreads, 0, stream>>>(
-      operand.first.scales, static_cast<float*>(padded), size, width, stride);
+  RETURN_IF_ERROR(TakeWorkspace(workspace, size * sizeof(float), padded));
   operand.first.scales = static_cast<float*>(padded);
-  return CheckCuda("fp8_gemm", cudaGetLastError());
+  return CheckCuda("fp8_gemm",
+                   cublaslt::PadRows(scales.typed_data<float>(), static_cast<float*>(padded), size,
+                                     width, stride, stream));
 }
 
 ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::AnyBuffer a_scales,
@@ -85,7 +81,7 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
                    Blocking a_blocking, Blocking b_blocking, bool has_bias, bool accumulates,
                    bool gelu, int64_t sm_count) {
   GemmSizes sizes;
-  RETURN_IF_ERROR(CheckProduct(device, a, b, b_scales, b_blocking, *out, sizes));
+  RETURN_IF_ERROR(CheckGemm(device, a, b, b_scales, b_blocking, *out, sizes));
   const auto [batch, m, n, k] = sizes;
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", a, a_scales, a_blocking, batch, m, k));
   const ffi::DataType out_type = out->element_type();
@@ -100,17 +96,17 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
 
   cublaslt::Workspace workspace{static_cast<std::byte*>(scratch->untyped_data()),
                                 scratch->size_bytes()};
-  Batched lhs, rhs;
-  RETURN_IF_ERROR(Prepare(a, a_scales, a_blocking, workspace, stream, lhs));
-  RETURN_IF_ERROR(Prepare(b, b_scales, b_blocking, workspace, stream, rhs));
+  BatchedOperand lhs, rhs;
+  RETURN_IF_ERROR(PrepareOperand(a, a_scales, a_blocking, workspace, stream, lhs));
+  RETURN_IF_ERROR(PrepareOperand(b, b_scales, b_blocking, workspace, stream, rhs));
   void* aligned;  // Taking nothing aligns the rest, which is cuBLASLt's.
-  RETURN_IF_ERROR(Take(workspace, 0, aligned));
+  RETURN_IF_ERROR(TakeWorkspace(workspace, 0, aligned));
 
-  int multiprocessors;
-  RETURN_IF_ERROR(CountMultiprocessors("fp8_gemm", device, multiprocessors));
-  const int32_t sm_target = std::clamp<int64_t>(sm_count, 0, multiprocessors);
+  int num_sms;
+  RETURN_IF_ERROR(CountSms("fp8_gemm", device, num_sms));
+  const int32_t sm_target = std::clamp<int64_t>(sm_count, 0, num_sms);
 
-  // cuBLASLt has no batched form of the blockwise product.
+  // cuBLASLt has no batched form of the blockwise GEMM.
   for (int64_t i = 0; i < batch; ++i) {
     const int64_t offset = i * m * n * ffi::ByteWidth(out_type);
     const cublaslt::Gemm gemm{.m = m,

@@ -1,30 +1,11 @@
 // The handler of `split`: x[G, R, nranks * W] and ranks[G] give out[G, R, W].
+#include "kernels/split/split.h"
+
 #include "handlers/checks.h"
 #include "handlers/handlers.h"
-#include "kernels/common/blocks.h"
-#include "kernels/split/split.cuh"
 
 namespace jaxbf16 {
 namespace {
-
-template <typename Unit>
-cudaError_t LaunchFor(const split::Problem& problem, cudaStream_t stream) {
-  constexpr int kThreads = split::ThreadsFor(sizeof(Unit));
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = true;
-  const dim3 blocks(CeilDiv(problem.rows * problem.width, kThreads * split::kVector));
-  const cudaLaunchConfig_t config{blocks, dim3(kThreads), 0, stream, &overlap, 1};
-  return cudaLaunchKernelEx(&config, split::Kernel<Unit>, problem);
-}
-
-cudaError_t Launch(const split::Problem& problem, cudaStream_t stream) {
-  const uint64_t bits = reinterpret_cast<uintptr_t>(problem.x) | problem.width;
-  if (bits % 16 == 0) return LaunchFor<uint4>(problem, stream);
-  if (bits % 8 == 0) return LaunchFor<uint64_t>(problem, stream);
-  if (bits % 4 == 0) return LaunchFor<uint32_t>(problem, stream);
-  if (bits % 2 == 0) return LaunchFor<uint16_t>(problem, stream);
-  return LaunchFor<uint8_t>(problem, stream);
-}
 
 ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::AnyBuffer ranks,
                  ffi::Result<ffi::AnyBuffer> out, int32_t nranks) {
@@ -41,7 +22,7 @@ ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::Any
   if (out->size_bytes() == 0) {
     return Invalid("split: x must have elements of whole bytes, got ", x.element_type());
   }
-  if (reinterpret_cast<uintptr_t>(out->untyped_data()) % split::kVector != 0) {
+  if (reinterpret_cast<uintptr_t>(out->untyped_data()) % split::kVectorBytes != 0) {
     return Invalid("split: the result must be aligned to 16 bytes, got ", out->untyped_data());
   }
 
@@ -52,7 +33,7 @@ ffi::Error Split(cudaStream_t stream, int32_t device, ffi::AnyBuffer x, ffi::Any
                                static_cast<uint64_t>(rows),
                                length / nranks * ffi::ByteWidth(x.element_type()),
                                nranks};
-  return CheckCuda("split", Launch(problem, stream));
+  return CheckCuda("split", split::Launch(problem, stream));
 }
 
 }  // namespace

@@ -1,0 +1,149 @@
+// The handlers of `quantize`, and of its fusion with SwiGLU.
+//
+// Both take arrays of shape [G, R, C], and give values and scales in each layout that is asked for.
+#include "handlers/quantize.h"
+
+#include <limits>
+
+#include "handlers/handlers.h"
+
+namespace jaxbf16 {
+namespace {
+
+using quantize::Grid, quantize::Output, quantize::Problem;
+
+// Checks the next two results as the values and scales of one layout.
+ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Shape& shape,
+                      ffi::DataType type, Blocking blocking, Output& output) {
+  if (blocking == Blocking::kNone) return ffi::Error::Success();
+  if (blocking != Blocking::kRow && blocking != Blocking::kColumn && blocking != Blocking::kTile) {
+    return Invalid("quantize: unknown blocking ", static_cast<int>(blocking));
+  }
+  auto values = results.get<ffi::AnyBuffer>(next++), scales = results.get<ffi::AnyBuffer>(next++);
+  if (values.has_error() || scales.has_error()) {
+    return Invalid("quantize: needs ", next, " results, got ", results.size());
+  }
+  RETURN_IF_ERROR(CheckBuffer("quantize: values", **values, {type}, shape));
+  RETURN_IF_ERROR(
+      CheckBuffer("quantize: scales", **scales, {ffi::F32},
+                  {shape[0], ScaleRows(blocking, shape[1]), ScaleColumns(blocking, shape[2])}));
+  output = {blocking, static_cast<uint8_t*>((*values)->untyped_data()),
+            (*scales)->typed_data<float>()};
+  return ffi::Error::Success();
+}
+
+ffi::Error GridFor(const Problem& p, int64_t matrices, Grid& grid) {
+  const int64_t row_tiles = CeilDiv(p.padded_rows, kBlock);
+  const int64_t column_tiles = CeilDiv(p.columns, kBlock);
+  if (matrices * row_tiles * column_tiles > std::numeric_limits<int32_t>::max()) {
+    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
+                   Listed(Shape{matrices, p.rows, p.columns}));
+  }
+  grid = {uint32_t(row_tiles), uint32_t(column_tiles),
+          uint32_t(matrices * row_tiles * column_tiles)};
+  return ffi::Error::Success();
+}
+
+ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
+                    ffi::RemainingRets results, Blocking row_major, Blocking column_major,
+                    bool e5m2, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("quantize", device));
+  RETURN_IF_ERROR(CheckRank("quantize: x", x, 3));
+  const Shape shape = ShapeOf(x);
+  RETURN_IF_ERROR(CheckBuffer("quantize: x", x, {ffi::BF16, ffi::F16, ffi::F32}, shape));
+  Problem p = QuantizeProblemFor(x, power_of_two);
+  RETURN_IF_ERROR(TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&p}));
+  return RunQuantize(p, shape[0], x.element_type(), e5m2, stream);
+}
+
+// With two operands, this quantizes silu(gate) * up. A third is the gradient of that product, and
+// the results are then the gradients of gate and up.
+ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer gate,
+                          ffi::AnyBuffer up, ffi::RemainingArgs gradient,
+                          ffi::RemainingRets results, Blocking row_major, Blocking column_major,
+                          bool e5m2, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("swiglu", device));
+  RETURN_IF_ERROR(CheckRank("swiglu: gate", gate, 3));
+  const Shape shape = ShapeOf(gate);
+  RETURN_IF_ERROR(CheckBuffer("swiglu: gate", gate, {ffi::BF16}, shape));
+  RETURN_IF_ERROR(CheckBuffer("swiglu: up", up, {ffi::BF16}, shape));
+  if (gradient.size() > 1) {
+    return Invalid("swiglu: needs 2 or 3 operands, got ", 2 + gradient.size());
+  }
+  Problem of_gate = QuantizeProblemFor(gate, power_of_two);
+  Problem of_up = QuantizeProblemFor(up, power_of_two);
+  Grid grid;
+  RETURN_IF_ERROR(GridFor(of_gate, shape[0], grid));
+
+  if (gradient.empty()) {
+    RETURN_IF_ERROR(
+        TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&of_gate}));
+    return CheckCuda("swiglu", quantize::LaunchSwiglu(of_gate, of_up.x, grid, e5m2, stream));
+  }
+
+  const auto dh = gradient.get<ffi::AnyBuffer>(0);
+  if (dh.has_error()) return dh.error();
+  RETURN_IF_ERROR(CheckBuffer("swiglu: the gradient", *dh, {ffi::BF16}, shape));
+  RETURN_IF_ERROR(
+      TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&of_gate, &of_up}));
+  return CheckCuda("swiglu", quantize::LaunchSwigluGradients(of_gate, of_up, dh->untyped_data(),
+                                                             grid, e5m2, stream));
+}
+
+}  // namespace
+
+Problem QuantizeProblemFor(ffi::AnyBuffer x, bool power_of_two) {
+  const int64_t rows = x.dimensions()[1];
+  return {.x = x.untyped_data(),
+          .rows = rows,
+          .columns = x.dimensions()[2],
+          .padded_rows = rows,
+          .power_of_two = power_of_two};
+}
+
+ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                               Blocking row_major, Blocking column_major,
+                               std::initializer_list<Problem*> problems) {
+  if (column_major == Blocking::kRow) {
+    return Invalid("quantize: 1x128 blocks cannot be written column-major");
+  }
+  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
+  size_t next = 0;
+  for (Problem* p : problems) {
+    const Shape shape = {matrices, p->rows, p->columns},
+                padded = {matrices, p->padded_rows, p->columns};
+    RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p->row_major));
+    RETURN_IF_ERROR(TakeOutput(results, next, padded, type, column_major, p->column_major));
+  }
+  if (next == results.size()) return ffi::Error::Success();
+  return Invalid("quantize: needs ", next, " results, got ", results.size());
+}
+
+ffi::Error RunQuantize(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
+                       cudaStream_t stream) {
+  Grid grid;
+  RETURN_IF_ERROR(GridFor(p, matrices, grid));
+  return CheckCuda("quantize", quantize::Launch(p, grid, DTypeOf(input), e5m2, stream));
+}
+
+DEFINE_HANDLER(Jaxbf16Quantize, Quantize,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // x
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two"));
+
+DEFINE_HANDLER(Jaxbf16QuantizeSwiglu, QuantizeSwiglu,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // gate
+                   .Arg<ffi::AnyBuffer>()  // up
+                   .RemainingArgs()        // gradient
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two"));
+
+}  // namespace jaxbf16

@@ -1,0 +1,22 @@
+// What the handlers that launch a quantize kernel have in common. quantize.cc defines these.
+#pragma once
+
+#include "handlers/checks.h"
+#include "kernels/quantize/quantize.h"
+
+namespace jaxbf16 {
+
+// Describes x[G, R, C], with no groups and no outputs yet.
+quantize::Problem QuantizeProblemFor(ffi::AnyBuffer x, bool power_of_two);
+
+// Checks `results`, and makes them the problems' outputs. For each problem in turn, they are the
+// values and scales of each layout that was asked for.
+ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                               Blocking row_major, Blocking column_major,
+                               std::initializer_list<quantize::Problem*> problems);
+
+// Checks the size of the grid, and launches the kernel for `matrices` matrices of the type `input`.
+ffi::Error RunQuantize(const quantize::Problem& problem, int64_t matrices, ffi::DataType input,
+                       bool e5m2, cudaStream_t stream);
+
+}  // namespace jaxbf16
