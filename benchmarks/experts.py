@@ -13,7 +13,7 @@ from gemms import with_transposed_scales
 
 import jaxbf16
 from jaxbf16 import Quantized, Recipe
-from jaxbf16._linear.ragged_products import RaggedProduct
+from jaxbf16._ops.grouped.gemm import GroupedGemm
 from jaxbf16._ops.op import Output
 
 SHAPES = [(4096, 7168), (7168, 2048)]  # N, K.
@@ -33,9 +33,7 @@ def drawn_sizes(seed: int, groups: int, mean: int) -> jax.Array:
 
 def grouped_gemm(a: Quantized, w: Quantized, sizes: jax.Array) -> jax.Array:
     """The forward product alone."""
-    op = RaggedProduct(
-        "auto", Output(jnp.dtype(jnp.bfloat16)), w.values.dtype, False, example_ndim=0
-    )
+    op = GroupedGemm("auto", Output(jnp.dtype(jnp.bfloat16)), w.values.dtype, False, example_ndim=0)
     return op.over(sizes, a.shape[0], *jax.tree.leaves((with_transposed_scales(a), w)))[0]
 
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import llama
 from case import LONG_TURN, TILE, Case, Sizes, forward_and_backward, jitted, label, normal
-from flax import nnx
 from jax import Array
 
 import jaxbf16
@@ -16,30 +15,6 @@ import jaxbf16
 LAYERS, CONTEXT = 8, 1024
 
 in_fp8 = functools.partial(jaxbf16.autocast, fp8=jaxbf16.Recipe())
-
-
-class Block(nnx.Module):
-    """`llama.block`, as a user of Flax would write it."""
-
-    def __init__(self, params: llama.Params) -> None:
-        def layer(w: Array) -> nnx.Module:
-            given: Any = lambda *_: w  # noqa: E731
-            if w.ndim == 1:
-                return nnx.RMSNorm(len(w), dtype=jnp.bfloat16, scale_init=given, rngs=nnx.Rngs(0))
-            return nnx.Linear(
-                len(w), w.shape[1], use_bias=False, kernel_init=given, rngs=nnx.Rngs(0)
-            )
-
-        self.layers = nnx.Dict({name: layer(w) for name, w in params.items()})
-
-    def __call__(self, x: Array) -> Array:
-        def linear(name: str, x: Array) -> Array:
-            return self.layers[name](x).astype(x.dtype)
-
-        normed = self.layers["attention_norm"](x)
-        x += linear("out", llama.attend(*(linear(name, normed) for name in llama.QKV)))
-        normed = self.layers["swiglu_norm"](x)
-        return x + linear("down", jax.nn.silu(linear("gate", normed)) * linear("up", normed))
 
 
 def bf16_training(sizes: Sizes) -> Iterator[Case]:
@@ -54,6 +29,9 @@ def bf16_training(sizes: Sizes) -> Iterator[Case]:
 
 
 def fp8_training(sizes: Sizes) -> Iterator[Case]:
+    # NNX can lag behind the newest JAX, and the other suites must not depend on it.
+    from llama_nnx import Block
+
     [params], x, dy, flops = llama.inputs(sizes)
     ways: dict[str, tuple[Any, Any]] = {
         "matmul by hand": (functools.partial(llama.block, linear=jaxbf16.matmul), params),

@@ -2,29 +2,32 @@
 
 import pkgutil as _pkgutil
 
-from jaxbf16._amp.autocast import autocast
-from jaxbf16._amp.cast_params import cast_params
-from jaxbf16._amp.explain import explain
-from jaxbf16._amp.master_weights import with_master_weights
+from jaxbf16 import _pickling
+from jaxbf16._autocast.autocast import autocast
+from jaxbf16._autocast.explain import explain
 from jaxbf16._checkpoint.load import load_checkpoint
 from jaxbf16._checkpoint.save import save_checkpoint
-from jaxbf16._distributed.clipping import clip_by_global_norm, global_norm
+from jaxbf16._core.quantized import Quantized
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
 from jaxbf16._distributed.split_across import split_across
-from jaxbf16._linear.dot_general import dot_general, matmul
-from jaxbf16._linear.einsum import einsum
-from jaxbf16._linear.prequantize import Prequantized, prequantize
-from jaxbf16._linear.primitive import saveable
-from jaxbf16._linear.ragged_dot import ragged_dot
-from jaxbf16._linear.recipe import Recipe
-from jaxbf16._linear.swiglu import swiglu
-from jaxbf16._ops.bf16_gemm import bf16_gemm
+from jaxbf16._layers.dot_general import dot_general
+from jaxbf16._layers.einsum import einsum
+from jaxbf16._layers.layer import saveable
+from jaxbf16._layers.matmul import matmul
+from jaxbf16._layers.ragged_dot import ragged_dot
+from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.swiglu import swiglu
+from jaxbf16._layers.weights import Prequantized, prequantize
 from jaxbf16._ops.dequantize import dequantize
-from jaxbf16._ops.fp8_gemm import fp8_gemm
+from jaxbf16._ops.gemm.bf16 import bf16_gemm
+from jaxbf16._ops.gemm.fp8 import fp8_gemm
 from jaxbf16._ops.quantize import quantize
-from jaxbf16._ops.quantized import Quantized
 from jaxbf16._ops.split import split
-from jaxbf16._runtime.capabilities import capabilities
+from jaxbf16._optim.cast_params import cast_params
+from jaxbf16._optim.clipping import clip_by_global_norm, global_norm
+from jaxbf16._optim.master_weights import MasterWeightsState, with_master_weights
+from jaxbf16._runtime.backends import Backend
+from jaxbf16._runtime.capabilities import Capabilities, capabilities
 from jaxbf16._runtime.config import config
 from jaxbf16._runtime.version import __version__
 
@@ -32,6 +35,8 @@ from jaxbf16._runtime.version import __version__
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
+    "Backend",
+    "Capabilities",
     "Prequantized",
     "Quantized",
     "Recipe",
@@ -64,3 +69,6 @@ __all__ = [
     "swiglu",
     "with_master_weights",
 ]
+
+# The optimizer's state is no part of the API, but users store it.
+_pickling.publish([*(globals()[name] for name in __all__), MasterWeightsState])

@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 
 import jaxbf16
 from jaxbf16._checkpoint import convert
-from jaxbf16._ops.bf16_gemm import Bf16Gemm
-from jaxbf16._ops.fp8_gemm import Fp8Gemm
+from jaxbf16._ops.gemm.bf16 import Bf16Gemm
+from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.split import Split
 from jaxbf16._runtime import extension

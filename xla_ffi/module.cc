@@ -1,8 +1,10 @@
 // The Python module. It hands out the handlers, and reports on the build and on plans.
-#include <cublasLt.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
+
+// Python's headers must come first, for they define macros that the C library reads.
+#include <cublasLt.h>
 
 #include "cublaslt/matmul.h"
 #include "handlers/handlers.h"

@@ -19,13 +19,13 @@ from jaxbf16._checkpoint.selection import (
     caveats_of_config,
     caveats_of_weights,
     choose_weights,
-    is_ragged,
+    has_partial_blocks,
 )
 from jaxbf16._checkpoint.tensor_file import Stored
 from jaxbf16._checkpoint.writer import Group, is_one_file, write_checkpoint
+from jaxbf16._core.quantized import TILE, Quantized
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.quantize import quantize
-from jaxbf16._ops.quantized import TILE, Quantized
 
 _WEIGHT_FILE = re.compile(r"\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|gguf|onnx|onnx_data)$")
 
@@ -112,7 +112,9 @@ def _convert_each(tensors: Mapping[str, Stored], chosen: Mapping[str, Stored]) -
                 quantized, error = _quantize_and_measure(stored.read())
                 if not jnp.isfinite(quantized.scales).all():
                     raise ValueError(f"{stored} holds inf or NaN")
-                progress.write(f"{row}error {error:.2%}{'  ragged' if is_ragged(stored) else ''}")
+                progress.write(
+                    f"{row}error {error:.2%}{'  ragged' if has_partial_blocks(stored) else ''}"
+                )
                 yield to_host(name, quantized)
             else:
                 if len(stored.shape) > 1:

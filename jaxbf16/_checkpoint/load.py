@@ -13,9 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxbf16._checkpoint.folder import find_config, find_tensors, read_json
 from jaxbf16._checkpoint.model_config import unsupported_scheme
 from jaxbf16._checkpoint.scales import Pair, pair_with_scales, read_scales
-from jaxbf16._ops.checks import FP8S
-from jaxbf16._ops.quantized import TILE, Quantized
-from jaxbf16._ops.sharding.types import as_axes, shard_count
+from jaxbf16._core.dtypes import FP8S
+from jaxbf16._core.quantized import TILE, Quantized
+from jaxbf16._sharding.specs import as_axes, shard_count
 
 
 def load_checkpoint(
@@ -30,6 +30,9 @@ def load_checkpoint(
         path: A model's folder, or one `.safetensors` file.
         shardings: Where to put tensors, by name; the others go to the default device. Scales
             follow their weight, and are replicated along any axis that they do not divide.
+
+    Returns:
+        Each tensor by its name.
 
     Raises:
         FileNotFoundError: The checkpoint or one of its shards is missing.

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxbf16._ops.checks import E4M3, FP8S
-from jaxbf16._ops.quantized import TILE
+from jaxbf16._core.dtypes import E4M3, FP8S
+from jaxbf16._core.quantized import TILE
 
 KEY = "quantization_config"
 

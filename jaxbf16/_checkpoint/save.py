@@ -14,8 +14,9 @@ from jaxbf16._checkpoint.folder import SHARD, find_config, read_json
 from jaxbf16._checkpoint.scales import scale_names, weight_of_scale
 from jaxbf16._checkpoint.tensor_file import DTYPES
 from jaxbf16._checkpoint.writer import Group, write_checkpoint
-from jaxbf16._ops.checks import FP8S, check_dtype
-from jaxbf16._ops.quantized import TILE, Quantized, check_quantized
+from jaxbf16._core.checks import check_dtype
+from jaxbf16._core.dtypes import FP8S
+from jaxbf16._core.quantized import TILE, Quantized, check_quantized
 
 Tensor = jax.Array | np.ndarray | Quantized
 
@@ -42,7 +43,7 @@ def save_checkpoint(
     """
     path = Path(path).expanduser()
     _check_tensors(tensors)
-    if config is None and not SHARD.fullmatch(path.name):  # one shard cannot speak for the model
+    if config is None and not SHARD.fullmatch(path.name):  # One shard cannot speak for the model.
         config = find_config(path)
     model_config = _check_config(config)
     groups = (to_host(name, tensor) for name, tensor in tensors.items())

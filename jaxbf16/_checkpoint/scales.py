@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf16._checkpoint.tensor_file import Stored
-from jaxbf16._ops.checks import FP8S
-from jaxbf16._ops.quantized import TILE, scales_shape
+from jaxbf16._core.dtypes import FP8S
+from jaxbf16._core.quantized import TILE, scales_shape
 
 # DeepSeek's, which we write, and that of compressed-tensors. Both multiply, despite the name.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")

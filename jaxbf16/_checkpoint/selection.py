@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxbf16._amp.skip import is_skipped_by_default
 from jaxbf16._checkpoint.folder import CONFIG
 from jaxbf16._checkpoint.tensor_file import Stored
-from jaxbf16._ops.checks import FLOATS
-from jaxbf16._ops.quantized import BLOCK
+from jaxbf16._core.dtypes import FLOATS
+from jaxbf16._core.quantized import BLOCK
+from jaxbf16._core.weight_names import is_skipped_by_default
 
 # Matrices that no matmul reads: per-head norms, and T5's table of position biases.
 _NOT_LINEAR = re.compile(r"(norm|_bias)\.weight$")
@@ -21,7 +21,7 @@ _TRANSPOSED_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _MODELS_WITHOUT_FP8 = (*_TRANSPOSED_MODELS, "falcon")
 
 
-def is_ragged(weight: Stored) -> bool:
+def has_partial_blocks(weight: Stored) -> bool:
     return any(side % BLOCK for side in weight.shape)
 
 
@@ -40,7 +40,7 @@ def choose_weights(
         and name.endswith(".weight")
         and not is_skipped_by_default(name)
         and not any(pattern.search(name) for pattern in skipped)
-        and not (skip_ragged and is_ragged(x))
+        and not (skip_ragged and has_partial_blocks(x))
     }
     if not chosen:
         raise ValueError(
@@ -55,11 +55,12 @@ def caveats_of_weights(
 ) -> Iterator[str]:
     if skip and not any(re.search(skip, name) for name in tensors):
         yield f"--skip {skip!r} matches no tensor's name"
-    if ragged := [x for x in chosen.values() if is_ragged(x)]:
+    if partial := [x for x in chosen.values() if has_partial_blocks(x)]:
         yield (
-            f"{len(ragged)} of {len(chosen)} weights are ragged, such as {ragged[0].name} "
-            f"{ragged[0].shape}: a width is not a multiple of {BLOCK}. jaxbf16 reads them exactly, "
-            "but Transformers may misread or refuse them. --skip-ragged leaves them unquantized."
+            f"{len(partial)} of {len(chosen)} weights are ragged, such as {partial[0].name} "
+            f"{partial[0].shape}: a width is not a multiple of {BLOCK}. jaxbf16 reads them "
+            "exactly, but Transformers may misread or refuse them. --skip-ragged leaves them "
+            "unquantized."
         )
     if stacked := [x for x in tensors.values() if len(x.shape) > 2 and _EXPERTS.search(x.name)]:
         share = sum(x.nbytes for x in stacked) / sum(x.nbytes for x in tensors.values())

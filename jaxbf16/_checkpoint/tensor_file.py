@@ -17,7 +17,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxbf16._ops.checks import DType
+from jaxbf16._core.dtypes import DType
 
 DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),

@@ -1,1 +1,1 @@
-"""The public collectives, and clipping."""
+"""The public collectives."""

@@ -8,35 +8,61 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from jaxbf16._linear.prequantize import Prequantized, check_prequantized, is_quantized
-from jaxbf16._ops.checks import check_array, is_int
-from jaxbf16._ops.quantized import BLOCK, Quantized, check_quantized
-from jaxbf16._ops.sharding import sums
-from jaxbf16._ops.sharding.collective import Gather, Scatter, Sum, vary
-from jaxbf16._ops.sharding.types import MeshAxes, as_axes, mapped_count, tracks_variance
+from jaxbf16._core.checks import check_array, is_int
+from jaxbf16._core.quantized import BLOCK, Quantized, check_quantized
+from jaxbf16._layers.weights import Prequantized, check_prequantized, is_quantized
+from jaxbf16._runtime import compat
 from jaxbf16._runtime.config import bf16_sums_allowed
+from jaxbf16._sharding import sums
+from jaxbf16._sharding.linear_maps import Gather, Scatter, Sum, vary
+from jaxbf16._sharding.specs import AxisName, MeshAxes, as_axes, mapped_count, tracks_variance
 
 Tree = TypeVar("Tree")
 
 
-def psum(x: Tree, axis_name: Any) -> Tree:
+def psum(x: Tree, axis_name: AxisName) -> Tree:
     """`lax.psum` of a pytree, in which bf16 and f16 leaves are added in float32 and rounded once.
 
-    That sends no more bytes, and holds for the gradient too. `axis_name` is one mapped axis, or a
-    tuple of them.
+    That sends no more bytes, and holds for the gradient too.
+
+    Args:
+        x: A pytree of arrays.
+        axis_name: An axis of an enclosing `shard_map`, `pmap` or `vmap`, or a tuple of them.
+
+    Returns:
+        The sum on every device, with the shapes and dtypes of `x`.
     """
     return _sum("psum", x, axis_name, lax.psum)
 
 
-def pmean(x: Tree, axis_name: Any) -> Tree:
-    """`psum` divided by the number of devices, before it is rounded."""
+def pmean(x: Tree, axis_name: AxisName) -> Tree:
+    """`psum` divided by the number of devices, before it is rounded.
+
+    Args:
+        x: A pytree of arrays.
+        axis_name: An axis of an enclosing `shard_map`, `pmap` or `vmap`, or a tuple of them.
+
+    Returns:
+        The mean on every device, with the shapes and dtypes of `x`.
+    """
     return _sum("pmean", x, axis_name, lax.pmean)
 
 
 def psum_scatter(
-    x: Tree, axis_name: Any, *, scatter_dimension: int = 0, tiled: bool = False
+    x: Tree, axis_name: AxisName, *, scatter_dimension: int = 0, tiled: bool = False
 ) -> Tree:
-    """`lax.psum_scatter`, as safe as `psum`: each device gets one piece of the sum."""
+    """`lax.psum_scatter`, as safe as `psum`: each device gets one piece of the sum.
+
+    Args:
+        x: A pytree of arrays.
+        axis_name: One mapped axis or a tuple of them, with n devices in all.
+        scatter_dimension: The axis of each leaf that is divided between the devices.
+        tiled: If true, that axis is a multiple of n, and shrinks n times. Otherwise its size is
+            n, and it is dropped.
+
+    Returns:
+        This device's piece of each leaf, in that leaf's dtype.
+    """
     axes = as_axes(axis_name)
     count = device_count("psum_scatter", axes)
 
@@ -60,12 +86,22 @@ def psum_scatter(
 
 
 def all_gather(
-    x: Tree, axis_name: Any, *, axis: int = 0, tiled: bool = False, to: sums.To = "varying"
+    x: Tree, axis_name: AxisName, *, axis: int = 0, tiled: bool = False, to: sums.To = "varying"
 ) -> Tree:
     """`lax.all_gather`, whose gradient is as safe as `psum`.
 
     A `Quantized` or `Prequantized` travels as FP8 with its scales. Its shards must hold whole
     blocks along `axis`, and without `tiled`, `axis` must come before its last two.
+
+    Args:
+        x: A pytree of arrays and quantized arrays.
+        axis_name: One mapped axis or a tuple of them, with n devices in all.
+        axis: Where the devices' parts are joined.
+        tiled: If true, `axis` grows n times. Otherwise it is a new axis of size n.
+        to: Whether the result is typed as "varying" over `axis_name` or as "invarying".
+
+    Returns:
+        Every device's part of each leaf, in that leaf's type and dtype.
     """
     axes = as_axes(axis_name)
     count = device_count("all_gather", axes)
@@ -105,7 +141,7 @@ def on_mesh(axes: MeshAxes) -> bool:
     return bool(axes) and set(axes) <= set(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-def _check_axis(what: str, axis: Any, ndim: int) -> int:
+def _check_axis(what: str, axis: object, ndim: int) -> int:
     if not is_int(axis) or not -ndim <= axis < ndim:
         raise ValueError(f"{what} must be an int in [{-ndim}, {ndim}), got {axis!r}")
     return int(axis) % ndim
@@ -128,7 +164,7 @@ def _safely(
     return ours(vary(x, axes) if tracks_variance(axes) else x)
 
 
-def _sum(op: str, x: Tree, axis_name: Any, plain: Callable[[Any, MeshAxes], Any]) -> Tree:
+def _sum(op: str, x: Tree, axis_name: AxisName, plain: Callable[[Any, MeshAxes], Any]) -> Tree:
     axes = as_axes(axis_name)
     device_count(op, axes)
 
@@ -139,6 +175,8 @@ def _sum(op: str, x: Tree, axis_name: Any, plain: Callable[[Any, MeshAxes], Any]
 
 
 def _gather(x: jax.Array, axes: MeshAxes, axis: int, to: sums.To) -> jax.Array:
+    if to == "invarying" and on_mesh(axes) and not compat.honours_invarying(x, axes):
+        to = "varying"
     ours = Gather(axes, axis, to=to)
     if x.size == 0 and on_mesh(axes):  # XLA refuses to gather nothing.
         return ours(vary(x, axes) if tracks_variance(axes) else x)

@@ -1,22 +1,27 @@
 """`split_across`: this device's part of the last axis."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxbf16._core.quantized import Quantized
 from jaxbf16._distributed.collectives import device_count, on_mesh
-from jaxbf16._ops.quantized import Quantized
-from jaxbf16._ops.sharding.collective import Slice
-from jaxbf16._ops.sharding.types import as_axes, tracks_variance, varying_axes
 from jaxbf16._ops.split import Splittable, check_splittable, split
+from jaxbf16._sharding.linear_maps import Slice
+from jaxbf16._sharding.specs import AxisName, as_axes, tracks_variance, varying_axes
 
 
-def split_across(x: Splittable, axis_name: Any) -> Splittable:
+def split_across(x: Splittable, axis_name: AxisName) -> Splittable:
     """`split` by this device's index along `axis_name`, inside `shard_map` or `pmap`.
 
     Where `shard_map` knows `x` to be replicated, the gradient is one all-gather.
+
+    Args:
+        x: `[..., C]`: an array, or a `Quantized` whose parts hold whole blocks.
+        axis_name: One mapped axis or a tuple of them, with n devices in all. n must divide C.
+
+    Returns:
+        `[..., C // n]`, of x's type and dtype.
     """
     axes = as_axes(axis_name)
     count = device_count("split_across", axes)

@@ -1,1 +1,1 @@
-"""The primitives, and the scaffold that they share."""
+"""The primitives. Each is one class, behind the scaffold in `op.py`."""

@@ -5,19 +5,24 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
-from jaxbf16._ops.checks import FLOATS, DType, check_dtype
+from jaxbf16._core.checks import check_dtype
+from jaxbf16._core.dtypes import FLOATS, DType, Shaped
+from jaxbf16._core.quantized import Block, Quantized, check_quantized, spread
 from jaxbf16._ops.op import Op, Result
-from jaxbf16._ops.quantized import Block, Quantized, check_quantized, spread
-from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._sharding.plan import Signature
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Multiplies each value by its scale, in float32, and rounds once. Not differentiable.
 
-    The result saturates at the largest finite number of `dtype`: bfloat16, float16 or float32.
+    Args:
+        q: `[..., R, C]`, in blocks of any shape.
+        dtype: bfloat16, float16 or float32.
+
+    Returns:
+        An array of q's shape, which saturates at the largest finite number of `dtype`.
 
     >>> from jaxbf16 import quantize
     >>> dequantize(quantize(jnp.array([[1.0, -0.3]])))
@@ -48,7 +53,7 @@ class Dequantize(Op):
         blocked = [label for label, length in zip("rc", self.block, strict=True) if length > 1]
         return Signature(["rc", "rc"], ["rc"], blocked, widens=True)
 
-    def results(self, values: ShapedArray, scales: ShapedArray) -> list[Result]:
+    def results(self, values: Shaped, scales: Shaped) -> list[Result]:
         batch = jnp.broadcast_shapes(values.shape[:-2], scales.shape[:-2])
         return [Result((*batch, *values.shape[-2:]), self.dtype)]
 

@@ -1,10 +1,10 @@
-"""The scaffold of every primitive: its types, batching, sharding and lowering, from one class."""
+"""The scaffold of every op: a class gives a primitive's types, batching, sharding and lowering."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,16 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxbf16._ops.checks import DType
-from jaxbf16._ops.sharding import lowering, sums
-from jaxbf16._ops.sharding.collective import vary_together
-from jaxbf16._ops.sharding.plan import Plan, Planner, Signature
-from jaxbf16._ops.sharding.types import Spec, as_partition_spec, mesh_of_types, spec_of
-from jaxbf16._runtime import backends
-from jaxbf16._runtime.backends import Backend
+from jaxbf16._core.dtypes import DType, Shaped
+from jaxbf16._runtime.backends import Backend, kernels_serve
+from jaxbf16._runtime.compat import IrValue, LoweringContext
 from jaxbf16._runtime.config import bf16_sums_allowed
+from jaxbf16._sharding import lowering, sums
+from jaxbf16._sharding.linear_maps import vary_together
+from jaxbf16._sharding.plan import Plan, Planner, Signature
+from jaxbf16._sharding.specs import Spec, as_partition_spec, mesh_of_types, spec_of
+
+Tangent = jax.Array | ad.Zero
 
 
 class Result(NamedTuple):
@@ -31,10 +33,14 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Op(abc.ABC):
-    """An operation with its static parameters. Each subclass that has a name is one primitive.
+    """An operation with its static parameters. Each subclass that has a `name` is one primitive.
 
-    Operands have the same number of leading batch axes, which broadcast from size 1. That makes
-    one batching rule serve all ops. `xla` and `native` see one device's arrays.
+    An op has a method for each of its back ends, named after it. Those see one device's arrays.
+    Operands have the same number of leading batch axes, which broadcast from size 1, so that one
+    batching rule serves all ops.
+
+    Attributes:
+        backend: The one that the user asked for.
     """
 
     name: ClassVar[str]
@@ -50,6 +56,8 @@ class Op(abc.ABC):
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         return self.primitive.bind(*vary_together(*operands), op=self)
 
+    # Each subclass names its own operands, and only `Any` lets the type checker accept that.
+
     @abc.abstractmethod
     def signature(self) -> Signature:
         """Which axes correspond, from which the sharding rules follow."""
@@ -60,37 +68,74 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def xla(self, *operands: Any) -> Sequence[jax.Array]:
-        """The op in pure JAX."""
+        """The op in plain JAX. It alone must take empty operands."""
 
-    def native(self, *operands: Any) -> Sequence[jax.Array]:
-        """The op as a custom call, for those with `native_backends`. No operand is empty."""
-        raise NotImplementedError(self.name)
+    def fastest(self, *operands: Shaped) -> Backend:
+        """The native back end that "auto" takes for one device's operands."""
+        return self.native_backends[0]
 
-    def local(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        """Runs on one device, once it is known whether `backend` is "xla"."""
-        return (self.xla if self.backend == "xla" else self.native)(*operands)
+    def on_platform(self, platform: str) -> Self:
+        """The op as `platform` can run it. Raises if a named back end cannot serve there."""
+        asks_for_kernels = self.backend != "xla" and self.native_backends
+        if asks_for_kernels and kernels_serve(self.name, self.backend, platform):
+            return self
+        return dataclasses.replace(self, backend="xla")
 
-    def on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        return self.local(*operands)
+    def choose_backend(self, *operands: Shaped) -> Backend:
+        """The back end that runs one device's operands, for an op from `on_platform`."""
+        if any(0 in x.shape for x in operands):
+            return "xla"
+        return self.fastest(*operands) if self.backend == "auto" else self.backend
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        """The op on one device."""
+        return getattr(self, self.choose_backend(*operands))(*operands)
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        """One device's share of the op, with any collectives that `plan` calls for."""
+        return self.run(*operands)
 
     def batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
         """The op over one more axis, which leads in its results."""
         pairs = zip(operands, axes, strict=True)
         return self(*(x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs))
 
-    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any]
+    ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
         raise TypeError(
             f"{self.name} is not differentiable. Use jaxbf16.matmul, which has first-order "
             "reverse-mode gradients, or wrap the operands in jax.lax.stop_gradient."
         )
 
 
+class Composite(Op):
+    """An op that is made of other ops, which each device runs on its own shards.
+
+    Those ops are given its `backend`, and each resolves that for itself.
+    """
+
+    @abc.abstractmethod
+    def expand(self, *operands: Any) -> Sequence[jax.Array]:
+        """Calls the ops that it is made of."""
+
+    def xla(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return dataclasses.replace(self, backend="xla").expand(*operands)
+
+    def on_platform(self, platform: str) -> Self:
+        return self
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self.expand(*operands)
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """What a product gives, and how the parts of a sharded contraction are added.
+    """The first result of a GEMM, and how the parts of a sharded contraction are added.
 
     Attributes:
         spec: The explicit mesh axes of its trailing axes, or None to follow the operands.
+        bf16_sums: The value of the reduction flag when the GEMM was traced.
     """
 
     dtype: DType
@@ -101,31 +146,41 @@ class Output:
     def safe_sum(self) -> bool:
         return sums.needs_safe_sum(self.dtype, self.bf16_sums)
 
-    def of_gradient(self, aval: Any) -> "Output":
-        """That of the product for an operand's gradient, which has the operand's type."""
+    def of_gradient(self, aval: ShapedArray) -> "Output":
+        """That of the GEMM for an operand's gradient, which has the operand's type."""
         return Output(aval.dtype, spec_of(aval), self.bf16_sums)
 
     def total(self, plan: Plan, part: jax.Array) -> jax.Array:
         """Adds this device's part to the others'. The sum may come in float32."""
-        return sums.reduce(part, plan.reduced, plan.scattered, self.safe_sum)
+        safe = sums.needs_safe_sum(part.dtype, self.bf16_sums)
+        return sums.reduce(part, plan.reduced, plan.scattered, safe)
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(Op):
-    """An op that contracts, and has one result."""
+class Gemm(Op):
+    """An op that contracts. `saveable` keeps the results of each, and `explain` lists each.
+
+    Where the contracted axis is sharded, every result is summed across devices.
+    """
 
     output: Output
 
-    def on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        [part] = self.local(*operands)
-        return [self.output.total(plan, part).astype(part.dtype) if plan.reduced else part]
+    def precision(self, *operands: Shaped) -> str:
+        """What it multiplies in, as `explain` says it."""
+        return "FP8"
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        parts = self.run(*operands)
+        if not plan.reduced:
+            return parts
+        return [self.output.total(plan, part).astype(part.dtype) for part in parts]
 
 
 def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:
     results = [jax.ShapeDtypeStruct(*result) for result in op.results(*operands)]
     mesh = mesh_of_types(*operands)
     specs = Planner(op.signature(), operands, results, mesh).result_types(
-        list(map(spec_of, operands)), op.output.spec if isinstance(op, Product) else None
+        list(map(spec_of, operands)), op.output.spec if isinstance(op, Gemm) else None
     )
     shardings = [NamedSharding(mesh, as_partition_spec(spec)) for spec in specs]
     return [
@@ -141,22 +196,20 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _lower(platform: str | None, ctx: Any, *operands: Any, op: Op) -> Any:
-    platform = platform or lowering.platform_of(ctx)
-    op = dataclasses.replace(
-        op, backend=backends.choose(op.name, op.backend, op.native_backends, platform)
-    )
-    if any(0 in aval.shape for aval in ctx.avals_in):
-        return lowering.lower_whole(ctx, op.xla, operands)
-    if not lowering.spans_devices(ctx):
-        return lowering.lower_whole(ctx, op.local, operands)
+def _lower(
+    platform: str | None, ctx: LoweringContext, *operands: IrValue, op: Op
+) -> Sequence[IrValue]:
+    # An error must be raised now. Shards' shapes, by which "auto" chooses, are known only later.
+    op = op.on_platform(platform or lowering.platform_of(ctx))
+    if not lowering.spans_devices(ctx) or any(0 in aval.shape for aval in ctx.avals_in):
+        return lowering.lower_whole(ctx, op.run, operands)
     return lowering.lower_sharded(
         ctx,
         operands,
         description=repr(op),
         signature=op.signature(),
-        on_shards=lambda plan: functools.partial(op.on_shards, plan),
-        always_scatter=isinstance(op, Product) and op.output.safe_sum,
+        on_shards=lambda plan: functools.partial(op.run_on_shards, plan),
+        always_scatter=isinstance(op, Gemm) and op.output.safe_sum,
     )
 
 

@@ -3,30 +3,35 @@
 import dataclasses
 import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.interpreters import partial_eval
+from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbf16._ops.checks import FLOATS, FP8S, check_array, check_bool, check_dtype
-from jaxbf16._ops.op import Result
-from jaxbf16._ops.quantized import (
+from jaxbf16._core.checks import check_array, check_bool, check_dtype
+from jaxbf16._core.dtypes import E5M2, FLOATS, FP8S, DType, Shaped
+from jaxbf16._core.quantized import (
     BLOCK,
+    COLUMN,
+    COLUMN_MAJOR,
     ROW,
+    ROW_MAJOR,
     Block,
     Quantized,
+    blocking_code,
     check_block,
     offer_transpose,
     scales_shape,
     spread,
 )
-from jaxbf16._ops.quantizing_op import QuantizingOp, drop_unused_layout
-from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._ops.op import Op, Result
+from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import Backend, check_backend
+from jaxbf16._sharding.plan import Signature
 
 SMALLEST_SCALE = np.float32(2.0**-126)
 FP8_NAN = np.uint8(0x7F)
@@ -53,6 +58,9 @@ def quantize(
             range, or is the block's largest magnitude over the format's.
         backend: "auto", "xla" or "cuda".
 
+    Returns:
+        A `Quantized` of x's shape, with scales `[..., ceil(R / block[0]), ceil(C / block[1])]`.
+
     >>> q = quantize(jnp.full((2, 200), 7.0))
     >>> q.values.shape, q.scales.shape, float(q.values[0, 0]), float(q.scales[0, 0])
     ((2, 200), (2, 2), 448.0, 0.015625)
@@ -76,8 +84,64 @@ def quantize(
 
 
 @dataclasses.dataclass(frozen=True)
+class QuantizingOp(Op):
+    """Gives values and scales for `row_major`, then for `column_major`, reading x once.
+
+    Those two are block shapes, and are named for how the kernel lays their values out in memory.
+    """
+
+    dtype: DType
+    power_of_two: bool
+    row_major: Block | None = None
+    column_major: Block | None = None
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        compat.register_dce_rule(cls.primitive, _drop_unused_layout)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in (self.row_major, self.column_major) if block]
+
+    @property
+    def layouts(self) -> list[tuple[int, ...]]:
+        """The layouts in which the kernel writes values and scales, and the GEMMs read them."""
+        layouts: list[tuple[int, ...]] = []
+        if self.row_major:
+            layouts += [ROW_MAJOR, COLUMN_MAJOR if self.row_major == ROW else ROW_MAJOR]
+        if self.column_major:
+            layouts += [COLUMN_MAJOR, ROW_MAJOR if self.column_major == COLUMN else COLUMN_MAJOR]
+        return layouts
+
+    @property
+    def attributes(self) -> dict[str, np.int32 | bool]:
+        """The static arguments of the custom call."""
+        return {
+            "row_major": blocking_code(self.row_major),
+            "column_major": blocking_code(self.column_major),
+            "e5m2": self.dtype == E5M2,
+            "power_of_two": self.power_of_two,
+        }
+
+
+def _drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Under `jax.checkpoint`, each pass needs one layout only."""
+    op, needed = eqn.params["op"], [any(used)] * len(eqn.invars)
+    if not any(used):
+        return needed, None
+    # For each array that is quantized, the values and scales of one layout precede the other's.
+    layouts = [i // 2 % len(op.blocks) for i in range(len(used))]
+    wanted = {layout for layout, is_used in zip(layouts, used, strict=True) if is_used}
+    if len(wanted) == len(op.blocks):
+        return needed, eqn
+    op = dataclasses.replace(op, **{"column_major" if 0 in wanted else "row_major": None})
+    kept = [v for v, layout in zip(eqn.outvars, layouts, strict=True) if layout in wanted]
+    return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=kept)
+
+
+@dataclasses.dataclass(frozen=True)
 class Quantize(QuantizingOp):
-    """Its results have x's logical shape.
+    """Takes `x[..., R, C]`. The values that it gives have that shape, whatever their layout.
 
     In memory, the last `row_ndim` axes before the columns count as rows, and no block may span two.
     """
@@ -88,6 +152,7 @@ class Quantize(QuantizingOp):
     row_ndim: int = 1
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
+        """Calls the op, and pairs each array of values with its scales."""
         results = self(*operands)
         return list(map(Quantized, results[::2], results[1::2], itertools.cycle(self.blocks)))
 
@@ -96,7 +161,7 @@ class Quantize(QuantizingOp):
         blocked = [label for label, lengths in sides if BLOCK in lengths]
         return Signature(["rc"], ["rc", "rc"] * len(self.blocks), blocked)
 
-    def results(self, x: Any) -> list[Result]:
+    def results(self, x: Shaped) -> list[Result]:
         pairs = [
             (Result(x.shape, self.dtype), Result(scales_shape(x.shape, block), jnp.float32))
             for block in self.blocks
@@ -125,10 +190,10 @@ class Quantize(QuantizingOp):
             scales = jnp.maximum(amax * np.float32(1 / float(info.max)), SMALLEST_SCALE)
         return jnp.where(jnp.isfinite(amax), scales, jnp.nan)
 
-    def native(self, x: jax.Array) -> list[jax.Array]:
-        return self.call("jaxbf16_quantize", x)
+    def cuda(self, x: jax.Array) -> list[jax.Array]:
+        return self._custom_call("jaxbf16_quantize", x)
 
-    def call(self, target: str, *operands: jax.Array) -> list[jax.Array]:
+    def _custom_call(self, target: str, *operands: jax.Array) -> list[jax.Array]:
         # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
         shape = operands[0].shape
         matrices = 1 if self.blocks == [ROW] else math.prod(shape[: -1 - self.row_ndim])
@@ -170,6 +235,3 @@ def _block_maxima(magnitude: jax.Array, block: Block) -> jax.Array:
     bits = jnp.pad(magnitude.view(jnp.uint32), [(0, 0)] * len(batch) + edges)
     blocks = bits.reshape(*batch, rows, block[0], columns, block[1])
     return lax.bitcast_convert_type(blocks.max(axis=(-3, -1)), jnp.float32)
-
-
-partial_eval.dce_rules[Quantize.primitive] = drop_unused_layout

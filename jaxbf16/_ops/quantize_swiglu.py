@@ -1,17 +1,14 @@
 """Quantizes a SwiGLU's product, or its gradients, without storing them wide."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import partial_eval
 
-from jaxbf16._ops.checks import BF16, F32
+from jaxbf16._core.dtypes import BF16, F32, Shaped
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize import Quantize
-from jaxbf16._ops.quantizing_op import drop_unused_layout
-from jaxbf16._ops.sharding.plan import Signature
+from jaxbf16._sharding.plan import Signature
 
 
 def swiglu_terms(gate: jax.Array, up: jax.Array, *dh: jax.Array) -> list[jax.Array]:
@@ -34,7 +31,7 @@ class QuantizeSwiglu(Quantize):
         one = super().signature()
         return one._replace(operands=["rc"] * (self.terms + 1), results=[*one.results] * self.terms)
 
-    def results(self, *operands: Any) -> list[Result]:
+    def results(self, *operands: Shaped) -> list[Result]:
         shape = jnp.broadcast_shapes(*(x.shape for x in operands))
         return super().results(jax.ShapeDtypeStruct(shape, BF16)) * self.terms
 
@@ -42,11 +39,11 @@ class QuantizeSwiglu(Quantize):
         terms = swiglu_terms(*jnp.broadcast_arrays(*operands))
         return [part for term in terms for part in self._plain().xla(term)]
 
-    def native(self, *operands: jax.Array) -> list[jax.Array]:
+    def cuda(self, *operands: jax.Array) -> list[jax.Array]:
         arrays = jnp.broadcast_arrays(*operands)
         if arrays[0].dtype == BF16:
-            return self.call("jaxbf16_quantize_swiglu", *arrays)
-        return [part for term in swiglu_terms(*arrays) for part in self._plain().native(term)]
+            return self._custom_call("jaxbf16_quantize_swiglu", *arrays)
+        return [part for term in swiglu_terms(*arrays) for part in self._plain().cuda(term)]
 
     @classmethod
     def like(cls, op: Quantize, terms: int = 1) -> "QuantizeSwiglu":
@@ -54,6 +51,3 @@ class QuantizeSwiglu(Quantize):
 
     def _plain(self) -> Quantize:
         return Quantize(**{name: value for name, value in vars(self).items() if name != "terms"})
-
-
-partial_eval.dce_rules[QuantizeSwiglu.primitive] = drop_unused_layout

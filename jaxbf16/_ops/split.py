@@ -8,17 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxbf16._ops.checks import check_array, check_positive_int, is_int
-from jaxbf16._ops.op import Op, Result
-from jaxbf16._ops.quantized import Quantized, check_quantized, whole_block_counts
-from jaxbf16._ops.sharding.plan import Signature
-from jaxbf16._ops.sharding.sums import is_narrow
-from jaxbf16._ops.sharding.types import spec_of, with_spec
+from jaxbf16._core.checks import check_array, check_positive_int, is_int
+from jaxbf16._core.dtypes import Shaped, is_narrow
+from jaxbf16._core.quantized import Quantized, check_quantized, whole_block_counts
+from jaxbf16._ops.op import Op, Result, Tangent
 from jaxbf16._runtime.backends import Backend, check_backend
+from jaxbf16._sharding.plan import Signature
+from jaxbf16._sharding.specs import spec_of, with_spec
 
 Splittable = TypeVar("Splittable", bound=Any)
 
@@ -34,6 +33,9 @@ def split(x: Splittable, rank: ArrayLike, nranks: int, *, backend: Backend = "au
         rank: An int, which must be in range, or a JAX integer scalar, which is clamped.
         nranks: The number of parts. It must divide the last axis.
         backend: "auto", "xla" or "cuda".
+
+    Returns:
+        `[..., w]`, of x's type and dtype.
 
     >>> split(jnp.arange(6), 1, 3)
     Array([2, 3], dtype=int32)
@@ -67,7 +69,7 @@ def check_splittable(op: str, x: Any, nranks: int) -> Any:
     return x
 
 
-def _check_rank(rank: Any, nranks: int) -> jax.Array:
+def _check_rank(rank: object, nranks: int) -> jax.Array:
     if is_int(rank) or (isinstance(rank, np.ndarray) and is_int(rank[()])):
         if not 0 <= rank < nranks:
             raise ValueError(f"split: rank must be in [0, {nranks}), got {rank}")
@@ -92,7 +94,7 @@ class Split(Op):
     def signature(self) -> Signature:
         return Signature([[None], []], [[None]])
 
-    def results(self, x: ShapedArray | jax.Array, rank: ShapedArray | jax.Array) -> list[Result]:
+    def results(self, x: Shaped, rank: Shaped) -> list[Result]:
         batch = jnp.broadcast_shapes(x.shape[: rank.ndim], rank.shape)
         return [Result((*batch, *x.shape[rank.ndim : -1], x.shape[-1] // self.nranks), x.dtype)]
 
@@ -117,13 +119,15 @@ class Split(Op):
         parts = part(rows[0], ranks[0]) if rank.size == 1 else jax.vmap(part)(rows, ranks)
         return [parts.reshape(shape).view(dtype)]
 
-    def native(self, x: jax.Array, rank: jax.Array) -> list[jax.Array]:
+    def cuda(self, x: jax.Array, rank: jax.Array) -> list[jax.Array]:
         rows, ranks = self._stacked(x, rank)
         result = jax.ShapeDtypeStruct(*self.results(rows, ranks)[0])
         parts = jax.ffi.ffi_call("jaxbf16_split", result)(rows, ranks, nranks=np.int32(self.nranks))
         return [parts.reshape(self.results(x, rank)[0].shape)]
 
-    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    def jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any]
+    ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
         [part], tangent = self(*primals), tangents[0]
         if isinstance(tangent, ad.Zero) or tangent.dtype == jax.dtypes.float0:
             return [part], [ad.Zero(jax.typeof(part).to_tangent_aval())]

@@ -1,16 +1,18 @@
-"""Chooses the back end of an op, when the op is lowered."""
+"""The names of the back ends, and whether the native ones can serve a platform."""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
 
 import jax
 
-from jaxbf16._runtime.capabilities import why_no_kernels
+from jaxbf16._runtime.capabilities import Device, compute_capability, why_no_kernels
 from jaxbf16._runtime.warn import warn_once
 
 Backend = Literal["auto", "xla", "cublaslt", "cuda"]
+"""What runs an op: plain JAX ("xla"), cuBLASLt, our kernels ("cuda"), or the fastest of them."""
 
 GPU_PLATFORMS = ("cuda", "rocm")
+SMS_OF_H100_SXM = 132
 
 
 def check_backend(op: str, backend: Backend, native: Sequence[Backend]) -> None:
@@ -21,31 +23,45 @@ def check_backend(op: str, backend: Backend, native: Sequence[Backend]) -> None:
         raise ValueError(f"{op}: backend must be one of {offered}; {backend!r} {problem}")
 
 
-def _why_no_kernels_on(platform: str) -> str:
-    if platform != "cuda":
-        return f"the kernels need an NVIDIA Hopper GPU, and the program is for {platform}"
-    try:
-        device = jax.local_devices(backend="cuda")[0]
-    except RuntimeError:
-        return ""  # The program is for another machine, where the handler checks the device.
-    return why_no_kernels(device)
+def lowering_platform(device: Device) -> str:
+    """The name under which JAX lowers a program for `device`."""
+    if device.platform != "gpu":
+        return device.platform
+    return "cuda" if compute_capability(device) else "rocm"
 
 
-def choose(op: str, requested: Backend, native: Sequence[Backend], platform: str) -> Backend:
-    """Gives "xla", or else `requested`: with "auto", the op picks among its `native` ones."""
-    if requested == "xla" or not native:
-        return "xla"
+def kernels_serve(op: str, requested: Backend, platform: str) -> bool:
+    """Whether custom calls run on `platform`. If not, a named back end raises and "auto" warns."""
     obstacle = _why_no_kernels_on(platform)
-    if not obstacle:
-        return requested
-    if requested != "auto":
+    if obstacle and requested != "auto":
         raise ValueError(
             f'{op}: the {requested!r} back end cannot serve: {obstacle}. Use backend="xla" or '
             '"auto" to run without it.'
         )
-    if platform in GPU_PLATFORMS:
+    if obstacle and platform in GPU_PLATFORMS:
         warn_once(
             f'running on the slow "xla" back end, because {obstacle}. Pass backend="xla" to '
             "accept that without a warning."
         )
-    return "xla"
+    return not obstacle
+
+
+def multiprocessor_count() -> int:
+    """That of this machine's GPU, or an H100's if the program is for another machine."""
+    device = _local_gpu()
+    return SMS_OF_H100_SXM if device is None else device.core_count
+
+
+def _why_no_kernels_on(platform: str) -> str:
+    if platform != "cuda":
+        return f"the kernels need an NVIDIA Hopper GPU, and the program is for {platform}"
+    # If the program is for another machine, the handler checks the device there.
+    device = _local_gpu()
+    return "" if device is None else why_no_kernels(device)
+
+
+def _local_gpu() -> Device | None:
+    try:
+        return jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None

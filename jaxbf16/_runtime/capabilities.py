@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from jaxbf16._runtime import extension
+from jaxbf16._runtime import cuda, extension
+from jaxbf16._runtime.warn import warn_once
 
 Device = Any  # jax.Device is not usable as a type.
 
@@ -44,10 +46,15 @@ def why_no_kernels(device: Device) -> str:
     capability = compute_capability(device)
     if capability != HOPPER:
         found = f" has {device.compute_capability}" if capability else " is not an NVIDIA GPU"
-        return (
+        why = (
             "the kernels need an NVIDIA Hopper GPU (compute capability 9.0), and "
             f"{device.device_kind}{found}"
         )
+        # JAX falls back to the CPU if its CUDA is newer than the driver.
+        return _joined(why, cuda.why_driver_is_too_old() if device.platform == "cpu" else "")
+    version = device.client.platform_version
+    if why := _joined(cuda.why_driver_is_too_old(), cuda.why_jax_is_too_old(version)):
+        return why
     try:
         extension.register()
     except extension.Unavailable as error:
@@ -56,7 +63,7 @@ def why_no_kernels(device: Device) -> str:
 
 
 def why_no_bf16(device: Device) -> str:
-    """Nothing if `device` has bf16."""
+    """Why `device` cannot compute in bf16, or nothing if it can."""
     if device.platform in ("cpu", "tpu"):
         return ""
     if capability := compute_capability(device):
@@ -86,13 +93,31 @@ def default_device() -> Device:
 
 
 def capabilities(device: Device | None = None) -> Capabilities:
-    """Reports what `device` supports. The default is the device that JAX computes on.
+    """Reports what `device` supports.
 
     CPUs, TPUs, and NVIDIA's and AMD's GPUs are known. Any other device is asked to compile a tiny
     bf16 program.
+
+    Args:
+        device: One of `jax.devices()`. The default is the device that JAX computes on.
+
+    Returns:
+        Whether it has bf16 and a fast FP8 GEMM, and the reason for what it lacks.
     """
     device = default_device() if device is None else device
     if not hasattr(device, "device_kind"):
         raise TypeError(f"capabilities: device must be one of jax.devices(), got {device!r}")
     no_bf16, no_kernels = why_no_bf16(device), why_no_kernels(device)
-    return Capabilities(not no_bf16, not no_kernels, "; ".join(filter(None, [no_bf16, no_kernels])))
+    return Capabilities(not no_bf16, not no_kernels, _joined(no_bf16, no_kernels))
+
+
+def _joined(*reasons: str) -> str:
+    return "; ".join(filter(None, reasons))
+
+
+def is_supported(dtype: DTypeLike) -> bool:
+    """Whether the default device computes in `dtype`. Warns once if it does not."""
+    if dtype == jnp.bfloat16 and (why := why_no_bf16(default_device())):
+        warn_once(f"autocast and cast_params stay in float32, because {why}.")
+        return False
+    return True

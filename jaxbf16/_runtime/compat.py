@@ -8,18 +8,36 @@ same call without either limit.
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import jax
-from jax._src import custom_partitioning, custom_partitioning_sharding_rule
+from jax import lax
+from jax._src import core, custom_partitioning, custom_partitioning_sharding_rule, source_info_util
 from jax._src.interpreters import mlir
+from jax._src.interpreters.batching import AxisData as AxisData
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
+from jax.interpreters import partial_eval
 
-HloSharding = Any
+HloSharding: TypeAlias = Any  # jaxlib has no public name for it.
+IrValue: TypeAlias = "ir.Value[Any]"
+ModuleContext: TypeAlias = mlir.ModuleContext
 Partition = Callable[[Sequence[HloSharding], Sequence[HloSharding]], tuple[Any, ...]]
 
 constrain_to_type = mlir.lower_with_sharding_in_types
+
+
+class LoweringContext(Protocol):
+    """JAX's `LoweringRuleContext`, for a primitive whose operands and results are arrays."""
+
+    module_context: ModuleContext
+    avals_in: Sequence[ShapedArray]
+    avals_out: Sequence[ShapedArray]
+    platforms: Sequence[str] | None
+
+    def replace(self, **changes: Any) -> "LoweringContext": ...
 
 
 @dataclasses.dataclass
@@ -27,19 +45,23 @@ class _Callback:
     """What JAX's partitioner hook reads."""
 
     decide: Partition
-    in_tree: Any
-    out_tree: Any
-    module_context: Any
+    in_tree: jax.tree_util.PyTreeDef
+    out_tree: jax.tree_util.PyTreeDef
+    module_context: types.SimpleNamespace
     mesh: None = None
     static_args: tuple[()] = ()
 
-    def unflatten_arg_shape(self, shape: Any, sharding: HloSharding) -> HloSharding:
+    def unflatten_arg_shape(self, shape: object, sharding: HloSharding) -> HloSharding:
         return sharding
 
-    def unflatten_arg_shapes(self, shapes: Any, shardings: list[HloSharding]) -> list[HloSharding]:
+    def unflatten_arg_shapes(
+        self, shapes: object, shardings: list[HloSharding]
+    ) -> list[HloSharding]:
         return shardings
 
-    def partition(self, mesh: None, operands: list[Any], results: list[Any]) -> tuple[Any, ...]:
+    def partition(
+        self, mesh: None, operands: list[HloSharding], results: list[HloSharding]
+    ) -> tuple[Any, ...]:
         return self.decide(operands, results)
 
 
@@ -48,14 +70,14 @@ _callbacks: dict[str, _Callback] = {}
 
 
 def partitioned_call(
-    ctx: Any,
-    operands: Sequence[Any],
+    ctx: LoweringContext,
+    operands: Sequence[IrValue],
     *,
     key: str,
     factors: tuple[Sequence[Sequence[str]], Sequence[Sequence[str]]],
     reduction_factors: Sequence[str],
     partition: Partition,
-) -> Sequence[Any]:
+) -> Sequence[IrValue]:
     """Emits a call that XLA's partitioner replaces with one device's program.
 
     Args:
@@ -92,16 +114,70 @@ def partitioned_call(
     ).results
 
 
-def scan_carry_range(eqn: Any) -> tuple[int, int]:
+def register_dce_rule(
+    primitive: Primitive,
+    rule: Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
+) -> None:
+    """`rule` takes which results are used, and the equation."""
+    # JAX 0.12 also passes which references are live, between those two.
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
+
+
+def honours_invarying(x: jax.Array, axes: tuple[Hashable, ...]) -> bool:
+    """Whether `lax.all_gather(x, axes, to="invarying")` has a slice for its gradient here.
+
+    Without `check_vma`, JAX 0.12 ignores `to`, and so sums the gradient as for "varying".
+    """
+    traced = jax.make_jaxpr(lambda x: lax.all_gather(x, axes, to="invarying"))(x)
+    return traced.eqns[-1].primitive is not lax.all_gather_p
+
+
+class Atom(Protocol):
+    """A variable or a literal of a traced program. JAX's own types say less about `aval`."""
+
+    aval: ShapedArray
+
+
+class Eqn(Protocol):
+    """A `JaxprEqn` whose operands and results are known to be arrays."""
+
+    primitive: Primitive
+    invars: list[Atom]
+    outvars: list[Atom]
+    params: dict[str, Any]
+    source_info: source_info_util.SourceInfo
+    ctx: core.JaxprEqnContext
+
+
+class Jaxpr(Protocol):
+    """A traced program, with its constants as `consts` if it has any."""
+
+    constvars: list[Atom]
+    invars: list[Atom]
+    outvars: list[Atom]
+    eqns: list[Eqn]
+
+
+# Up to JAX 0.10, a program with constants is a class of its own, which holds a `Jaxpr`.
+Traced: TypeAlias = Any
+
+
+def opened(traced: Traced) -> Jaxpr:
+    return traced.jaxpr if hasattr(traced, "jaxpr") else traced
+
+
+def scan_carry_range(eqn: Eqn) -> tuple[int, int]:
     """Where the carry starts and stops among the operands of a `scan`."""
-    if "ft_in" in eqn.params:  # JAX 0.11
+    if "ft_in" in eqn.params:  # From JAX 0.11 on.
         fixed, carried, _ = map(len, eqn.params["ft_in"].unpack())
     else:
         fixed, carried = eqn.params["num_consts"], eqn.params["num_carry"]
     return fixed, fixed + carried
 
 
-def rebind_checkpoint(eqn: Any, fn: Callable[..., Any], policy: Any, *arrays: Any) -> list[Any]:
+def rebind_checkpoint(
+    eqn: Eqn, fn: Callable[..., Any], policy: Callable[..., Any] | None, *arrays: jax.Array
+) -> list[jax.Array]:
     """A `checkpoint` of `fn` with the options of `eqn`, not all of which `jax.checkpoint` takes."""
     traced = jax.make_jaxpr(fn)(*arrays)
     consts, jaxpr = list(traced.consts), traced.jaxpr

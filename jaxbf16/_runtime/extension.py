@@ -9,6 +9,8 @@ import jax
 import jaxlib
 from packaging.version import Version
 
+from jaxbf16._runtime import cuda
+
 MODULE = "jaxbf16._native"
 OLDEST_CUBLASLT = 120900
 
@@ -34,8 +36,8 @@ def load() -> ModuleType:
         native = importlib.import_module(MODULE)
     except ImportError as error:
         raise Unavailable(
-            f"the native extension does not load ({error}); it needs CUDA 13's cuBLAS, which "
-            "jaxbf16's cuda13 extra installs"
+            f"the native extension does not load ({error}); it needs CUDA 13's cuBLAS, so "
+            f"{cuda.how_to_install()}"
         ) from error
     if Version(native.jaxlib_version).release > Version(jaxlib.__version__).release:
         raise Unavailable(

@@ -1,1 +1,0 @@
-"""Mixed precision for whole models."""

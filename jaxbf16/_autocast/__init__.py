@@ -1,0 +1,1 @@
+"""`autocast`: an interpreter of traced programs, its policy, and `explain`."""

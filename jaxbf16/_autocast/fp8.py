@@ -1,0 +1,103 @@
+"""Matmuls with a weight, in FP8, under `autocast`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbf16._autocast.values import Value, as_declared
+from jaxbf16._core.dtypes import DType
+from jaxbf16._core.quantized import Quantized
+from jaxbf16._layers.dot_general import contract
+from jaxbf16._layers.ragged_dot import ragged_dot
+from jaxbf16._layers.recipe import Recipe
+from jaxbf16._runtime.compat import Eqn
+from jaxbf16._sharding.specs import as_partition_spec, is_reduced, spec_of
+
+REQUANTIZED = "its stored blocks do not fit this use, so it is quantized again"
+
+
+def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
+    """Which operand is the weight: a parameter that has an axis to contract and one to keep."""
+    sides = (1, 0) if eqn.primitive.name == "dot_general" else (1,)
+    candidates = [i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1]
+    return max(candidates, key=lambda i: values[i].stored is not None, default=None)
+
+
+def obstacle(eqn: Eqn, weight: Value | None, recipe: Recipe | None) -> str:
+    """Why a product stays in 16 bits, or nothing."""
+    if eqn.primitive.name == "conv_general_dilated":
+        return "it is a convolution"
+    if recipe is None:
+        return "autocast has no fp8 recipe"
+    if weight is None or weight.leaf is None:
+        return "no operand is a matrix from params"
+    if weight.leaf.skipped:
+        return "the weight is skipped"
+    if any(is_reduced(v.aval) for v in eqn.invars + eqn.outvars):
+        return "an array is typed as reduced or unreduced"
+    if eqn.primitive.name == "ragged_dot_general" and _contracted_in_ragged_dot(eqn) is None:
+        return "it is not a plain ragged_dot of x[M, K]"
+    return ""
+
+
+def weight_of(eqn: Eqn, side: int, weight: Value) -> jax.Array | Quantized:
+    if weight.stored is None:
+        return weight.array
+    if eqn.primitive.name == "dot_general":
+        contracted, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
+        if len(contracted) != 1 or sorted(batch) != list(range(len(weight.stored.shape) - 2)):
+            return weight.array
+    return weight.stored
+
+
+def product(
+    eqn: Eqn, side: int, x: jax.Array, w: Any, rest: Sequence[Any], dtype: DType, recipe: Recipe
+) -> jax.Array:
+    spec = spec_of(eqn.outvars[0].aval)
+    if eqn.primitive.name == "ragged_dot_general":
+        w = w if _contracted_in_ragged_dot(eqn) == 1 else w.mT
+        return ragged_dot(
+            x, w, rest[0], None, dtype, out_sharding=_wanted(eqn, spec), recipe=recipe
+        )
+    contracted, batch = eqn.params["dimension_numbers"]
+    order = list(range(len(spec)))
+    if side == 0:  # Our result has x's free axes before the weight's.
+        contracted, batch = contracted[::-1], batch[::-1]
+        of_x = len(w.shape) - len(contracted[0])
+        order = order[: len(batch[0])] + order[of_x:] + order[len(batch[0]) : of_x]
+    sharding = _wanted(eqn, tuple(spec[axis] for axis in order))
+    y = contract("autocast", x, w, (contracted, batch), dtype, sharding, recipe)
+    return y.transpose(np.argsort(order).tolist())
+
+
+def rebound(eqn: Eqn, values: Sequence[Value]) -> list[jax.Array]:
+    """One of our own layers, to which the model gave a `Quantized` parameter as an array."""
+    layer, structure = eqn.params["layer"], eqn.params["structure"]
+    operands, known = (
+        list(structure.unflatten(as_declared(values, eqn.invars))),
+        structure.unflatten(values),
+    )
+    for i in layer.weight_positions:
+        if isinstance(known[i], Value) and known[i].stored:
+            operands[i] = known[i].stored
+    return layer(*operands)
+
+
+def _wanted(eqn: Eqn, spec: Any) -> Any:
+    explicit = eqn.outvars[0].aval.sharding.mesh.explicit_axes
+    return as_partition_spec(spec) if explicit else None
+
+
+def _contracted_in_ragged_dot(eqn: Eqn) -> int | None:
+    """The weight's axis, if this is `ragged_dot` on `w[G, K, N]` or `w[G, N, K]`."""
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (of_x, of_w), (batch, _) = numbers.dot_dimension_numbers
+    plain = (
+        [v.aval.ndim for v in eqn.invars] == [2, 3, 1]
+        and eqn.params["group_offset"] is None
+        and (list(of_x), list(batch)) == ([1], [])
+        and list(numbers.lhs_ragged_dimensions) == list(numbers.rhs_group_dimensions) == [0]
+    )
+    return of_w[0] if plain else None

@@ -1,0 +1,64 @@
+"""Argument checks. Each error starts with `what`, which names the op and the operand."""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbf16._core.dtypes import DType
+
+
+def check_dtype(what: str, dtype: Any, allowed: Sequence[DType]) -> DType:
+    expected = " or ".join(map(str, allowed))
+    try:
+        known = dtype is not None and jnp.dtype(dtype)
+    except TypeError:
+        known = False
+    if known is False or known not in allowed:
+        raise TypeError(f"{what} must be {expected}, got {dtype if known is False else known}")
+    return jnp.dtype(dtype)
+
+
+def check_array(
+    what: str, x: object, dtypes: Sequence[DType] | None = None, *, min_ndim: int = 0
+) -> jax.Array:
+    if not isinstance(x, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{what} must be an array, got {type(x).__name__}")
+    array = jnp.asarray(x)
+    if dtypes is not None:
+        check_dtype(what, array.dtype, dtypes)
+    if array.ndim < min_ndim:
+        raise ValueError(f"{what} must have rank {min_ndim} or more, got shape {array.shape}")
+    return array
+
+
+def product_shape(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of `a @ b.mT`."""
+    shapes = f"got a of shape {a} and b of shape {b}"
+    if a[-1] != b[-1]:
+        raise ValueError(f"{op}: a[..., M, K] and b[..., N, K] must have the same K, {shapes}")
+    try:
+        batch = jnp.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"{op}: the batch axes must broadcast, {shapes}") from None
+    return (*batch, a[-2], b[-2])
+
+
+def check_bool(what: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{what} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def is_int(value: object) -> TypeGuard[int]:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def check_positive_int(what: str, value: object) -> int:
+    if not is_int(value):
+        raise TypeError(f"{what} must be a static int, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{what} must be at least 1, got {value}")
+    return int(value)

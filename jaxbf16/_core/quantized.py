@@ -1,0 +1,107 @@
+"""`Quantized`, and the geometry of its blocks."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxbf16._core.checks import check_array, is_int
+from jaxbf16._core.dtypes import FP8S
+
+Block = tuple[int, int]
+
+BLOCK = 128
+ROW: Block = (1, BLOCK)
+COLUMN: Block = (BLOCK, 1)
+TILE: Block = (BLOCK, BLOCK)
+BLOCKS = (ROW, COLUMN, TILE)
+
+# Custom-call layouts of [batch, rows, columns], from the major axis to the minor.
+ROW_MAJOR = (0, 1, 2)
+COLUMN_MAJOR = (0, 2, 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Quantized:
+    """An array in blockwise FP8: each element means its value times its block's scale.
+
+    This is a pytree, so its leading axes can be mapped and scanned.
+
+    Attributes:
+        values: `[..., R, C]`, in float8_e4m3fn or float8_e5m2.
+        scales: `[..., ceil(R / block[0]), ceil(C / block[1])]`, in float32.
+        block: `(1, 128)`, `(128, 1)` or `(128, 128)`, over the last two axes. Static.
+    """
+
+    values: jax.Array
+    scales: jax.Array
+    block: Block = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def mT(self) -> "Quantized":
+        """The same array with its last two axes swapped."""
+        if (offered := vars(self).get("_transpose")) is not None:
+            return offered
+        return Quantized(self.values.mT, self.scales.mT, (self.block[1], self.block[0]))
+
+
+def offer_transpose(q: Quantized, transpose: Quantized) -> None:
+    """Makes `q.mT` return `transpose`, which must equal it. Copies of `q` do not inherit that."""
+    vars(q)["_transpose"] = transpose
+
+
+def scales_shape(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    *batch, rows, columns = shape
+    return (*batch, (rows + block[0] - 1) // block[0], (columns + block[1] - 1) // block[1])
+
+
+def whole_block_counts(length: int) -> list[int]:
+    """The numbers of equal parts into which an axis divides without cutting a block."""
+    return [n for n in range(1, length // BLOCK + 1) if length % (n * BLOCK) == 0] or [1]
+
+
+def spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
+    """Repeats each entry over a `block`, and cuts the last two axes to those of `shape`."""
+    repeated = jnp.repeat(jnp.repeat(scales, block[0], axis=-2), block[1], axis=-1)
+    return repeated[..., : shape[-2], : shape[-1]]
+
+
+def in_row_blocks(q: Quantized) -> Quantized:
+    if q.block == ROW:
+        return q
+    return Quantized(q.values, spread(q.scales, COLUMN, scales_shape(q.shape, ROW)), ROW)
+
+
+def blocking_code(block: Block | None) -> np.int32:
+    """The handlers' name for a block shape: `Blocking` in xla_ffi/kernels/common/blocks.h."""
+    return np.int32((None, *BLOCKS).index(block))
+
+
+def check_block(what: str, block: Any, allowed: Sequence[Block] = BLOCKS) -> Block:
+    is_pair = isinstance(block, tuple | list) and all(map(is_int, block))
+    if not is_pair or tuple(block) not in allowed:
+        raise ValueError(f"{what} must be {' or '.join(map(str, allowed))}, got {block!r}")
+    return int(block[0]), int(block[1])
+
+
+def check_quantized(what: str, q: object, blocks: Sequence[Block] = BLOCKS) -> Quantized:
+    if not isinstance(q, Quantized):
+        raise TypeError(f"{what} must be a Quantized, got {type(q).__name__}; use quantize first")
+    block = check_block(f"{what}.block", q.block, blocks)
+    values = check_array(f"{what}.values", q.values, FP8S, min_ndim=2)
+    scales = check_array(f"{what}.scales", q.scales, [jnp.dtype(jnp.float32)])
+    if scales.shape != (expected := scales_shape(values.shape, block)):
+        raise ValueError(
+            f"{what}.scales must have shape {expected} for values of shape {values.shape} in "
+            f"{block} blocks, got {scales.shape}"
+        )
+    unchanged = values is q.values and scales is q.scales and block == q.block
+    return q if unchanged else Quantized(values, scales, block)

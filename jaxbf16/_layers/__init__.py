@@ -1,0 +1,1 @@
+"""The differentiable layers. Each is one file, behind the protocol in `layer.py`."""

@@ -1,0 +1,209 @@
+"""The protocol of a differentiable layer, and the primitive that is made of each.
+
+A layer is a primitive so that `vmap` sees it before `grad` takes it apart. A bare `custom_vjp`
+under `vmap` would build a dw for each example, and then add them up.
+"""
+
+import abc
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.tree_util import PyTreeDef
+
+from jaxbf16._core.dtypes import F32, FP8S, NARROW
+from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.weights import Weight
+from jaxbf16._ops.op import Gemm, Output, Tangent
+from jaxbf16._runtime.compat import AxisData
+from jaxbf16._sharding.linear_maps import vary_together
+from jaxbf16._sharding.specs import spec_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(abc.ABC):
+    """Ops with a reverse-mode derivative. Each subclass that has a `name` is one primitive.
+
+    All operands and results start with the same batch axes. In all but the weights, those are
+    followed by token axes, to which a `vmap` that maps no weight adds one.
+
+    JAX keeps a derivative's rule after its trace has ended, so a layer must hold no array.
+
+    Attributes:
+        weight_positions: Which operands are weights. Those may come in any form of `Weight`.
+            The activation stands just before the first of them.
+        weight_ndim: How many axes a weight has after its batch axes.
+        output: The dtype and the sharding of the first result.
+    """
+
+    name: ClassVar[str]
+    weight_positions: ClassVar[tuple[int, ...]]
+    weight_ndim: ClassVar[int] = 2
+    primitive: ClassVar[Primitive]
+
+    recipe: Recipe
+    output: Output
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.primitive = _define(f"jaxbf16_{cls.name}")
+
+    def __call__(self, *operands: Weight) -> list[jax.Array]:
+        leaves, structure = jax.tree.flatten(operands)
+        first_leaves = _first_leaves(structure)
+        leaves = [
+            leaf if i in first_leaves and _has_gradient(leaf) else lax.stop_gradient(leaf)
+            for i, leaf in enumerate(leaves)
+        ]
+        return self.primitive.bind(*vary_together(*leaves), layer=self, structure=structure)
+
+    # Each subclass names its own operands, and only `Any` lets the type checker accept that.
+
+    @abc.abstractmethod
+    def forward(self, perturbed: Sequence[bool], *operands: Any) -> tuple[list[jax.Array], Any]:
+        """Gives the results, and a pytree of residuals for `backward`.
+
+        Args:
+            perturbed: For each operand, whether its gradient will be needed.
+            operands: Those that the layer was called on.
+        """
+
+    @abc.abstractmethod
+    def backward(
+        self, residuals: Any, cotangents: Sequence[jax.Array], types: Sequence[ShapedArray]
+    ) -> Sequence[jax.Array | None]:
+        """Gives each operand's gradient, or None for one that was not perturbed.
+
+        Args:
+            residuals: What `forward` kept.
+            cotangents: One for each result.
+            types: The shape, dtype and sharding that each operand's gradient must have.
+        """
+
+
+def saveable(primitive: Primitive, *avals: ShapedArray, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that keeps the results of our products, so that each runs once.
+
+    To keep those of `lax.dot_general` too, join it with `dots_saveable` through
+    `jax.checkpoint_policies.save_from_both_policies`.
+
+    Args:
+        primitive: That of an operation in the checkpointed function. JAX supplies all arguments.
+        avals: The types of its operands.
+        params: Its static parameters.
+
+    Returns:
+        Whether the operation is one of our layers or GEMMs.
+    """
+    return isinstance(params.get("layer"), Layer) or isinstance(params.get("op"), Gemm)
+
+
+def evaluate(*leaves: jax.Array, layer: Layer, structure: PyTreeDef) -> list[jax.Array]:
+    """The forward pass of a layer's primitive, where no gradient is needed."""
+    operands = structure.unflatten(leaves)
+    return layer.forward([False] * len(operands), *operands)[0]
+
+
+def _first_leaves(structure: PyTreeDef) -> list[int]:
+    """Where each operand starts among the leaves. That leaf receives the operand's gradient."""
+    return [0, *itertools.accumulate(operand.num_leaves for operand in structure.children()[:-1])]
+
+
+def _has_gradient(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in FP8S
+
+
+def _abstract_eval(*leaves: ShapedArray, **params: Any) -> Sequence[jax.core.AbstractValue]:
+    return jax.make_jaxpr(functools.partial(evaluate, **params))(*leaves).out_avals
+
+
+def _evaluate_pruned(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+    """Nothing else prunes what a lowering rule traces, such as a weight's second orientation."""
+    traced = jax.make_jaxpr(functools.partial(evaluate, **params))(*leaves)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
+    return jax.core.eval_jaxpr(pruned, traced.consts, *leaves)
+
+
+def _batch(
+    axis_data: AxisData,
+    leaves: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    layer: Layer,
+    structure: PyTreeDef,
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        results = layer.primitive.bind(*leaves, layer=layer, structure=structure)
+        return results, [None] * len(results)
+
+    in_weight = [
+        position in layer.weight_positions
+        for position, operand in enumerate(structure.children())
+        for _ in range(operand.num_leaves)
+    ]
+    # The new axis is a batch axis if a weight has it. Otherwise it is the first token axis.
+    maps_weight = any(axis is not None for axis in itertools.compress(axes, in_weight))
+    position = 0 if maps_weight else leaves[in_weight.index(True)].ndim - layer.weight_ndim
+
+    def with_axis(leaf: jax.Array, axis: int | None, is_weight: bool) -> jax.Array:
+        if is_weight and not maps_weight:
+            return leaf
+        # The gradient of a broadcast is a sum, which must not be narrow.
+        wide = leaf.astype(F32) if axis is None and leaf.dtype in NARROW else leaf
+        mapped = batching.bdim_at_front(wide, axis, axis_data.size, axis_data.explicit_mesh_axis)
+        return jnp.moveaxis(mapped.astype(leaf.dtype), 0, position)
+
+    leaves = list(map(with_axis, leaves, axes, in_weight))
+    if (spec := layer.output.spec) is not None:
+        spec = (*spec[:position], spec_of(jax.typeof(leaves[0]))[position], *spec[position:])
+        layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=spec))
+    # With `spmd_axis_name`, what is mapped has come to vary over a further mesh axis.
+    results = layer.primitive.bind(*vary_together(*leaves), layer=layer, structure=structure)
+    return results, [position] * len(results)
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, layer: Layer, structure: PyTreeDef
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    first_leaves = _first_leaves(structure)
+    perturbed = [
+        _has_gradient(primals[i]) and not isinstance(tangents[i], ad.Zero) for i in first_leaves
+    ]
+    moving = list(itertools.compress(first_leaves, perturbed))
+    # JAX keeps the backward rule after the trace has ended, so that must hold no tracer.
+    types = list(map(jax.typeof, primals))
+
+    def forward(*leaves: jax.Array) -> tuple[list[jax.Array], Any]:
+        return layer.forward(perturbed, *structure.unflatten(leaves))
+
+    def backward(residuals: Any, cotangents: list[jax.Array]) -> tuple[jax.Array | None, ...]:
+        gradients = layer.backward(residuals, cotangents, [types[i] for i in first_leaves])
+        by_leaf = dict(zip(first_leaves, gradients, strict=True))
+        return tuple(by_leaf.get(i) for i in range(len(types)))
+
+    differentiable = jax.custom_vjp(lambda *x: evaluate(*x, layer=layer, structure=structure))
+    differentiable.defvjp(forward, backward)
+
+    def of_moving(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        return differentiable(*(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [{i: tangents[i] for i in moving}])
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _jvp
+    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate_pruned))
+    return primitive

@@ -1,0 +1,236 @@
+"""`matmul`: the three products of a linear layer, and what the forward one keeps for the others."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxbf16._core.checks import check_array
+from jaxbf16._core.dtypes import BF16, FLOATS
+from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized
+from jaxbf16._layers.layer import Layer
+from jaxbf16._layers.recipe import (
+    DEFAULT_RECIPE,
+    X_BLOCKS,
+    Recipe,
+    check_recipe,
+    quantizer,
+    wgrad_quantizers,
+)
+from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight, for_gemms
+from jaxbf16._ops.gemm.bf16 import Bf16Gemm, Labels
+from jaxbf16._ops.gemm.fp8 import FEW_ROWS
+from jaxbf16._ops.gemm.weight import WeightGemm
+from jaxbf16._ops.gemm.wgrad import QuantizingWgrad, WgradGemm, flatten_tokens
+from jaxbf16._ops.op import Output
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._sharding.plan import numbered
+from jaxbf16._sharding.specs import is_partitioned, mesh_of, shard_count, spec_of
+
+# Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
+# sequence of 2048 is kept in FP8 on a mesh of any size.
+MOST_SEQUENCE_SHARDS = 16
+
+
+def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
+    """Computes `x @ w` in blockwise FP8, with reverse-mode gradients.
+
+    Args:
+        x: The activation, `[..., K]`, in bfloat16, float16 or float32.
+        w: The weight, `[K, N]`. An array in one of those dtypes is quantized at each call, and
+            gets a gradient of its own dtype. A `Quantized` in `(128, 128)` blocks is used as it is,
+            and gets zeros; store it `[N, K]` and pass `w.mT`, which costs no copy under `jit`.
+            For a `Prequantized`, see `prequantize`.
+        recipe: How to quantize.
+
+    Returns:
+        `[..., N]`, in x's dtype.
+
+    >>> matmul(jnp.ones((1, 256), jnp.bfloat16), jnp.ones((256, 2)))
+    Array([[256, 256]], dtype=bfloat16)
+    """
+    x, w = check_array("matmul: x", x, FLOATS, min_ndim=1), check_weight("matmul: w", w)
+    if len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
+        raise ValueError(
+            f"matmul: w must have shape ({x.shape[-1]}, N) for x of shape {x.shape}, got "
+            f"{w.shape}. Pass w.mT for a weight stored [N, K], and use einsum for a batch of them."
+        )
+    check_recipe("matmul", recipe)
+    [y] = Matmul(recipe, Output(x.dtype))(x.reshape(1, len(x)) if x.ndim == 1 else x, w)
+    return y.reshape(w.shape[1]) if x.ndim == 1 else y
+
+
+class TokenBlocks(NamedTuple):
+    """FP8 in blocks that run along the tokens, as `[*batch, features, *tokens]`."""
+
+    values: jax.Array
+    scales: jax.Array
+
+
+class Operand(NamedTuple):
+    """An activation or a gradient, ready for both of the products that read it.
+
+    Where a field is an array, its product rounds or quantizes that itself.
+    """
+
+    for_weight: Quantized | jax.Array  # For the product with the weight: the forward one, or dx.
+    for_dw: TokenBlocks | jax.Array | None
+
+
+class Residuals(NamedTuple):
+    """The operands of the backward products. Each is None if its product is not needed."""
+
+    x: TokenBlocks | jax.Array | None
+    w: GemmWeight | jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul(Layer):
+    """`x[*batch, *tokens, K] @ w[*batch, K, N]`, or with `transposed`, `w[*batch, N, K].mT`.
+
+    There is at least one token axis. Each pass first prepares an `Operand` and then multiplies it,
+    so that another layer can share the first step, or fuse it with its own work.
+    """
+
+    name = "matmul"
+    weight_positions = (1,)
+
+    transposed: bool = False
+
+    def forward(
+        self, perturbed: Sequence[bool], x: jax.Array, w: Weight
+    ) -> tuple[list[jax.Array], Residuals]:
+        for_dx, for_dw = perturbed
+        y, residuals = self.multiply(self.prepare_x(x, w, for_dw), w, for_dx)
+        return [y], residuals
+
+    def backward(
+        self, residuals: Residuals, cotangents: Sequence[jax.Array], types: Sequence[ShapedArray]
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        x_type, w_type = types
+        dy = self.prepare_dy(residuals, cotangents[0], x_type.ndim - w_type.ndim + 1)
+        return self.pull_back(residuals, dy, x_type, w_type)
+
+    def prepare_x(self, x: jax.Array, w: Weight, for_dw: bool) -> Operand:
+        recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
+        if for_dw and self.keeps_blocks(x, w):
+            op = quantizer(recipe, recipe.forward_dtype, ROW, X_BLOCKS[recipe.wgrad])
+            return quantize_both_ways(op, [x], token_ndim)[0]
+        if for_dw:  # For FP8, each device blocks its own tokens in the backward pass.
+            return Operand(x, x.astype(BF16) if recipe.wgrad == "bf16" else x)
+        if has_few_tokens(x, w):
+            return Operand(x, None)
+        return Operand(quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0], None)
+
+    def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Residuals]:
+        on_mesh = is_partitioned(mesh_of(x, w))
+        forward, backward = for_gemms(
+            w, self.recipe, transposed=self.transposed, may_be_gathered=on_mesh, for_dx=for_dx
+        )
+        y = self._gemm(x.for_weight, self.recipe.forward_dtype, forward, self.output)
+        return y, Residuals(x.for_dw, backward)
+
+    def prepare_dy(self, residuals: Residuals, dy: jax.Array, token_ndim: int) -> Operand:
+        """dy in the forms that match what the forward pass kept."""
+        if not isinstance(residuals.x, TokenBlocks):
+            return Operand(dy, dy)
+        op = quantizer(self.recipe, self.recipe.gradient_dtype, ROW, COLUMN)
+        [blocked] = quantize_both_ways(op, [dy], token_ndim)
+        return blocked._replace(for_weight=dy) if self.recipe.dgrad == "bf16" else blocked
+
+    def pull_back(
+        self, residuals: Residuals, dy: Operand, x_type: ShapedArray, w_type: ShapedArray
+    ) -> tuple[jax.Array | None, jax.Array | None]:
+        """dx and dw, each with the dtype and sharding of its operand's type."""
+        x, w = residuals
+        dw = None if x is None else self._dw(x, dy, x_type, w_type)
+        dx = None if w is None else self._dx(dy, w, x_type, w_type)
+        return dx, dw
+
+    def keeps_blocks(self, x: jax.Array, w: Weight) -> bool:
+        """Whether x is kept for dw in FP8. It is not if shards may cut its blocks of tokens.
+
+        Automatic shardings are not known yet, so this takes the worst that they could be.
+        """
+        if self.recipe.wgrad == "bf16":
+            return False
+        mesh = mesh_of(x, w)
+        if not (is_partitioned(mesh) or mesh.explicit_axes):
+            return True
+        length = x.shape[-2]
+        automatic = math.gcd(length, shard_count(mesh, mesh.auto_axes))
+        if x.ndim > len(w.shape):
+            automatic = min(automatic, MOST_SEQUENCE_SHARDS)
+        explicit = {*spec_of(jax.typeof(x))[-2], *(self.output.spec or [(), ()])[-2]}
+        return length % (BLOCK * automatic * shard_count(mesh, explicit)) == 0
+
+    def _dw(
+        self, x: TokenBlocks | jax.Array, dy: Operand, x_type: ShapedArray, w_type: ShapedArray
+    ) -> jax.Array:
+        recipe, output = self.recipe, self.output.of_gradient(w_type)
+        if isinstance(x, TokenBlocks):
+            assert isinstance(dy.for_dw, TokenBlocks)
+            token_ndim, x_block = x.values.ndim - w_type.ndim + 1, X_BLOCKS[recipe.wgrad]
+            gemm = WgradGemm(recipe.backend, output, token_ndim, self.transposed, x_block)
+            return gemm(*x, *dy.for_dw)[0]
+        assert isinstance(dy.for_dw, jax.Array)
+        if recipe.wgrad == "bf16":
+            x_axes, w_axes, y_axes = self._labels(x_type, w_type)
+            return Bf16Gemm("xla", output, x_axes, y_axes, w_axes)(x, dy.for_dw.astype(BF16))[0]
+        token_ndim, quantizers = x.ndim - w_type.ndim + 1, wgrad_quantizers(recipe)
+        op = QuantizingWgrad(recipe.backend, output, token_ndim, self.transposed, quantizers)
+        return op(x, dy.for_dw)[0]
+
+    def _dx(
+        self, dy: Operand, w: GemmWeight | jax.Array, x_type: ShapedArray, w_type: ShapedArray
+    ) -> jax.Array:
+        output = self.output.of_gradient(x_type)
+        if isinstance(w, GemmWeight):
+            return self._gemm(dy.for_weight, self.recipe.gradient_dtype, w, output)
+        assert isinstance(dy.for_weight, jax.Array)
+        x_axes, w_axes, y_axes = self._labels(x_type, w_type)
+        return Bf16Gemm("xla", output, y_axes, w_axes, x_axes)(dy.for_weight.astype(BF16), w)[0]
+
+    def _labels(self, x_type: ShapedArray, w_type: ShapedArray) -> tuple[Labels, Labels, Labels]:
+        """Labels for the axes of x, w and y."""
+        leading = numbered("axis", range(x_type.ndim - 1))
+        matrix = "nk" if self.transposed else "kn"
+        return (*leading, "k"), (*leading[: w_type.ndim - 2], *matrix), (*leading, "n")
+
+    def _gemm(
+        self, x: Quantized | jax.Array, dtype: DTypeLike, w: GemmWeight, output: Output
+    ) -> jax.Array:
+        to_rows = None if isinstance(x, Quantized) else quantizer(self.recipe, dtype, ROW)
+        token_ndim = len(x.shape) - len(w.q.shape) + 1
+        op = WeightGemm(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, to_rows)
+        return op(*jax.tree.leaves((x, w)))[0]
+
+
+def has_few_tokens(x: jax.Array, w: Weight) -> bool:
+    """Whether x has so few tokens that its GEMM quantizes them as it goes."""
+    return math.prod(x.shape[len(w.shape) - 2 : -1]) <= FEW_ROWS
+
+
+def quantize_both_ways(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) -> list[Operand]:
+    """What `op` makes of `arrays` in one pass: 1x128 blocks, and those along flattened tokens."""
+    shape = arrays[0].shape
+    if token_ndim > 1 and shape[-2] % BLOCK:
+        flat = quantize_both_ways(op, [flatten_tokens(x, token_ndim) for x in arrays], 1)
+        return [
+            Operand(jax.tree.map(lambda a: a.reshape(*shape[:-1], a.shape[-1]), rows), by_token)
+            for rows, by_token in flat
+        ]
+
+    def tokens_last(a: jax.Array) -> jax.Array:
+        return jnp.moveaxis(a, -1, -token_ndim - 1)
+
+    results = dataclasses.replace(op, row_ndim=token_ndim).apply(*arrays)
+    return [
+        Operand(rows, TokenBlocks(tokens_last(columns.values), tokens_last(columns.scales)))
+        for rows, columns in zip(results[::2], results[1::2], strict=True)
+    ]

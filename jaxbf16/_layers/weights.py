@@ -1,0 +1,151 @@
+"""The three forms of a weight (an array, `Prequantized` and `Quantized`), and how GEMMs read it."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxbf16._core.checks import check_array
+from jaxbf16._core.dtypes import FLOATS, DType
+from jaxbf16._core.quantized import TILE, Quantized, check_quantized
+from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
+from jaxbf16._ops.dequantize import dequantize
+from jaxbf16._sharding.specs import is_partitioned, mesh_of
+from jaxbf16._sharding.sums import as_bits
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prequantized:
+    """A weight in FP8, in both orientations: see `prequantize`. Its fields are private.
+
+    This is a pytree, so its leading axes can be mapped and scanned.
+    """
+
+    _source: jax.Array  # Receives dw. No product reads it.
+    _as_is: Quantized
+    _swapped: Quantized
+    _wide: jax.Array | None  # For dgrad="bf16".
+    _matrix: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Its last two sizes.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._source.shape
+
+    @property
+    def mT(self) -> "Prequantized":
+        """The same weight with its last two axes swapped."""
+        wide = None if self._wide is None else self._wide.mT
+        return Prequantized(self._source.mT, self._swapped, self._as_is, wide, self._matrix[::-1])
+
+
+Weight = jax.Array | Quantized | Prequantized
+WeightLike = ArrayLike | Quantized | Prequantized
+
+
+def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantized:
+    """Quantizes a weight once, for many calls of `matmul`, or to send it through `all_gather`.
+
+    Those calls give what they would give on `w` with the same recipe, and dw flows back to `w`.
+
+    Args:
+        w: `[..., K, N]`, in bfloat16, float16 or float32.
+        recipe: How to quantize. The weight stays in this format, whatever the calls' recipe is.
+
+    Returns:
+        A `Prequantized` of w's shape, which every layer takes as a weight.
+
+    >>> from jaxbf16 import matmul
+    >>> jax.grad(lambda w: matmul(jnp.ones((3, 1)), prequantize(w)).sum())(jnp.ones((1, 2)))
+    Array([[3., 3.]], dtype=float32)
+    """
+    w = check_array("prequantize: w", w, FLOATS, min_ndim=2)
+    check_recipe("prequantize", recipe)
+    fixed = lax.stop_gradient(w)
+    wide = fixed.astype(jnp.bfloat16) if recipe.dgrad == "bf16" else None
+    return Prequantized(w, *_both_orientations(fixed, recipe), wide, w.shape[-2:])
+
+
+def _both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantized]:
+    """w and its transpose in 128x128 blocks. The compiler drops one that goes unused."""
+    if is_partitioned(mesh_of(w)):
+        # Products on a mesh read one orientation only, so that only one is ever gathered.
+        [as_is] = quantizer(recipe, recipe.forward_dtype, TILE).apply(w)
+        return as_is, as_is.mT
+    as_is, column_major = quantizer(recipe, recipe.forward_dtype, TILE, TILE).apply(w)
+    return as_is, column_major.mT
+
+
+def is_quantized(node: object) -> bool:
+    return isinstance(node, Quantized | Prequantized)
+
+
+def check_prequantized(what: str, w: Prequantized) -> Prequantized:
+    if w.shape[-2:] != w._matrix:  # Its two orientations would hold different parts.
+        raise ValueError(
+            f"{what} was prequantized as {w._matrix} matrices, and now has shape {w.shape}. Only "
+            "the leading axes of a Prequantized can be mapped or split: pass the array into "
+            "shard_map, and prequantize it there."
+        )
+    for q in (w._as_is, w._swapped):
+        check_quantized(what, q, [TILE])
+    return w
+
+
+def check_weight(what: str, w: object) -> Weight:
+    if isinstance(w, Quantized):
+        return check_quantized(what, w, [TILE])
+    if isinstance(w, Prequantized):
+        return check_prequantized(what, w)
+    return check_array(what, w, FLOATS)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GemmWeight:
+    """An FP8 weight that a product contracts along its last axis, or if `swapped`, the other."""
+
+    q: Quantized
+    dtype: DType = dataclasses.field(metadata={"static": True})  # q may hold its bits.
+    swapped: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+def for_gemms(
+    w: Weight, recipe: Recipe, *, transposed: bool, may_be_gathered: bool, for_dx: bool
+) -> tuple[GemmWeight, GemmWeight | jax.Array | None]:
+    """The weight as the forward product reads it, and as dx does if that is needed.
+
+    Args:
+        w: `[..., K, N]`, or if `transposed`, `[..., N, K]`.
+        may_be_gathered: Whether XLA may send it between devices.
+    """
+    along_last, along_other = _orientations(w, recipe, may_be_gathered)
+    forward, backward = (along_last, along_other) if transposed else (along_other, along_last)
+    if not for_dx:
+        return forward, None
+    return forward, _in_bf16(w) if recipe.dgrad == "bf16" else backward
+
+
+def _orientations(
+    w: Weight, recipe: Recipe, may_be_gathered: bool
+) -> tuple[GemmWeight, GemmWeight]:
+    if isinstance(w, Quantized):
+        as_is, swapped = w, w.mT
+    elif isinstance(w, Prequantized):
+        as_is, swapped = w._as_is, w._swapped
+    else:
+        as_is, swapped = _both_orientations(w, recipe)
+    dtype = as_is.values.dtype
+    if not may_be_gathered:
+        return GemmWeight(as_is, dtype), GemmWeight(swapped, dtype)
+    # One orientation travels for both products, and is transposed where it arrives.
+    bits = jax.tree.map(as_bits, as_is)
+    return GemmWeight(bits, dtype), GemmWeight(bits, dtype, swapped=True)
+
+
+def _in_bf16(w: Weight) -> jax.Array:
+    if isinstance(w, Prequantized):
+        return _in_bf16(w._as_is if w._wide is None else w._wide)
+    return dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w.astype(jnp.bfloat16)

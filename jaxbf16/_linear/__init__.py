@@ -1,1 +1,0 @@
-"""Differentiable FP8 matmuls."""

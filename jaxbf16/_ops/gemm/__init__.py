@@ -1,0 +1,1 @@
+"""Dense GEMMs, in blockwise FP8 and in bf16."""

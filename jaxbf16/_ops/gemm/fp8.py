@@ -1,0 +1,186 @@
+"""`fp8_gemm`, and the one dispatch that takes every dense FP8 GEMM to its back end."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxbf16._core.checks import check_array, check_dtype, check_positive_int, product_shape
+from jaxbf16._core.dtypes import F32, FLOATS, Shaped
+from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_quantized
+from jaxbf16._ops.dequantize import decode
+from jaxbf16._ops.gemm import cublaslt, sm90
+from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
+from jaxbf16._ops.op import Gemm, Output, Result
+from jaxbf16._runtime.backends import Backend, check_backend, multiprocessor_count
+from jaxbf16._sharding.plan import Plan, Signature
+
+FEW_ROWS = 128  # Up to here, a product costs about as much as reading b.
+LONG_K = 4096  # From here, adding to the result costs little beside the product.
+
+
+def fp8_gemm(
+    a: Quantized,
+    b: Quantized,
+    *,
+    out_dtype: DTypeLike = jnp.bfloat16,
+    bias: ArrayLike | None = None,
+    activation: Literal["gelu"] | None = None,
+    accumulate: ArrayLike | None = None,
+    sm_count: int | None = None,
+    backend: Backend = "auto",
+) -> jax.Array:
+    """Computes `activation(a @ b.mT + bias + accumulate)`. Not differentiable: see `matmul`.
+
+    Sums are float32, promoted every 128 elements, and the result is rounded once.
+
+    Args:
+        a: `[..., M, K]`, in `(1, 128)` or `(128, 128)` blocks.
+        b: `[..., N, K]`, likewise. Batch axes broadcast against a's.
+        out_dtype: bfloat16, float16 or float32.
+        bias: `[N]`, in any float dtype. It is not rounded to `out_dtype` first.
+        activation: None, or "gelu" for its tanh form.
+        accumulate: Has the result's shape and dtype. Its buffer is reused for the result.
+        sm_count: How many multiprocessors to use, to leave room for communication. It is a limit
+            for "cuda", and a hint to "cublaslt".
+        backend: "cuda" for our kernel, "cublaslt", "xla", or "auto" to choose by shape.
+
+    Returns:
+        `[..., M, N]`, in `out_dtype`.
+
+    >>> from jaxbf16 import quantize
+    >>> fp8_gemm(quantize(jnp.ones((1, 256))), quantize(jnp.ones((2, 256)), (128, 128)))
+    Array([[256, 256]], dtype=bfloat16)
+    """
+    a = check_quantized("fp8_gemm: a", a, [ROW, TILE])
+    b = check_quantized("fp8_gemm: b", b, [ROW, TILE])
+    shape = product_shape("fp8_gemm", a.shape, b.shape)
+    dtype = check_dtype("fp8_gemm: out_dtype", out_dtype, FLOATS)
+    if activation not in (None, "gelu"):
+        raise ValueError(f"fp8_gemm: activation must be None or 'gelu', got {activation!r}")
+    if sm_count is not None:
+        sm_count = check_positive_int("fp8_gemm: sm_count", sm_count)
+    check_backend("fp8_gemm", backend, Fp8Gemm.native_backends)
+
+    matrices = (a.values, a.scales, b.values, b.scales)
+    operands = [lax.broadcast_to_rank(x, len(shape)) for x in matrices]
+    if bias is not None:
+        bias = _check_addend("bias", bias, shape[-1:])
+        operands.append(lax.broadcast_to_rank(bias, len(shape) - 1))
+    if accumulate is not None:
+        operands.append(_check_addend("accumulate", accumulate, shape))
+        check_dtype("fp8_gemm: accumulate, like the result,", operands[-1].dtype, [dtype])
+    op = Fp8Gemm(
+        backend,
+        Output(dtype),
+        blocks=(a.block, b.block),
+        has_bias=bias is not None,
+        accumulates=accumulate is not None,
+        gelu=activation == "gelu",
+        sm_count=sm_count,
+    )
+    return op(*operands)[0]
+
+
+def _check_addend(name: str, addend: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    array = check_array(f"fp8_gemm: {name}", addend)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"fp8_gemm: {name} must have a float dtype, got {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"fp8_gemm: {name} must have shape {shape}, got {array.shape}")
+    return array
+
+
+class BlockwiseGemm(Gemm):
+    """An op that is one `Problem` on each device. Subclasses differ in how they are sharded."""
+
+    native_backends = ("cuda", "cublaslt")
+
+    @abc.abstractmethod
+    def problem(self, *operands: jax.Array) -> Problem:
+        """What one device's operands ask for."""
+
+    def xla(self, *operands: jax.Array) -> list[jax.Array]:
+        problem = self.problem(*operands)
+        a, b = decode(problem.a), decode(problem.b)
+        return [problem.epilogue(jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST))]
+
+    def cuda(self, *operands: jax.Array) -> list[jax.Array]:
+        stacked, unstack = stack(self.problem(*operands))
+        return [unstack(sm90.gemm(stacked))]
+
+    def cublaslt(self, *operands: jax.Array) -> list[jax.Array]:
+        stacked, unstack = stack(self.problem(*operands))
+        return [unstack(cublaslt.gemm(stacked))]
+
+    def fastest(self, *operands: Shaped) -> Backend:
+        stacked = jax.eval_shape(lambda *arrays: stack(self.problem(*arrays))[0], *operands)
+        return "cuda" if _ours_is_faster(stacked) else "cublaslt"
+
+
+def _ours_is_faster(stacked: Problem) -> bool:
+    """Whether our kernel beats cuBLASLt. docs/gemm.md sets out this rule of "auto"."""
+    if not cublaslt.takes_as_it_is(stacked):
+        return True
+    a, b, epilogue = stacked.a, stacked.b, stacked.epilogue
+    m, n = a.shape[1], b.shape[1]
+    if min(m, n) <= FEW_ROWS and TILE in (a.block, b.block):
+        return True
+    sms = min(multiprocessor_count(), stacked.sm_count or math.inf)
+    waves = math.ceil(m / BLOCK) * math.ceil(n / BLOCK) / sms
+    if a.block == b.block == ROW:
+        adds_well = epilogue.accumulate is None or (epilogue.dtype == F32 and a.shape[2] >= LONG_K)
+        return waves > 1 and adds_well and epilogue.bias is None and not epilogue.gelu
+    if epilogue.accumulate is not None:
+        return False
+    if epilogue.bias is not None or epilogue.gelu:
+        return waves <= 0.5
+    # Where its 128x128 tiles nearly fill one wave or two, cuBLASLt starts and ends sooner.
+    return not (0.5 < waves <= 1 or 1.5 < waves <= 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Gemm(BlockwiseGemm):
+    """Takes a's values and scales, b's, and then the bias and the accumulator if it has them."""
+
+    name = "fp8_gemm"
+
+    blocks: tuple[Block, Block]
+    has_bias: bool = False
+    accumulates: bool = False
+    gelu: bool = False
+    sm_count: int | None = None
+
+    def signature(self) -> Signature:
+        addends = ["n"] * self.has_bias + ["mn"] * self.accumulates
+        tiled = [label for label, block in zip("mn", self.blocks, strict=True) if block == TILE]
+        return Signature(
+            ["mk", "mk", "nk", "nk", *addends], ["mn"], ["k", *tiled], addends=len(addends)
+        )
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        a, _, b, *_ = operands
+        batch = jnp.broadcast_shapes(*(x.shape[: a.ndim - 2] for x in operands))
+        return [Result((*batch, a.shape[-2], b.shape[-2]), self.output.dtype)]
+
+    def problem(self, *operands: jax.Array) -> Problem:
+        a = Quantized(operands[0], operands[1], self.blocks[0])
+        b = Quantized(operands[2], operands[3], self.blocks[1])
+        bias = operands[4] if self.has_bias else None
+        accumulate = operands[-1] if self.accumulates else None
+        epilogue = Epilogue(self.output.dtype, bias, accumulate, self.gelu)
+        return Problem(a, b, epilogue, self.sm_count)
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        if not plan.reduced:
+            return self.run(*operands)
+        # The epilogue must wait for the sum across devices.
+        bare = dataclasses.replace(self, has_bias=False, accumulates=False, gelu=False)
+        [part] = bare.run(*operands[:4])
+        return [self.problem(*operands).epilogue(self.output.total(plan, part))]

@@ -1,0 +1,107 @@
+"""The GEMMs for a weight's gradient, which contract several token axes.
+
+Flattening those axes would move an array that is sharded along any but the first. So these ops
+keep them apart, and each device flattens its own tokens.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbf16._core.dtypes import Shaped
+from jaxbf16._core.quantized import ROW, TILE, Block, Quantized
+from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
+from jaxbf16._ops.gemm.problem import Epilogue, Problem
+from jaxbf16._ops.op import Composite, Gemm, Output, Result
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._sharding.plan import Signature, numbered
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class _OverTokens(Gemm):
+    """Gives `[*batch, K, N]`, or `[*batch, N, K]` if `transposed`."""
+
+    token_ndim: int
+    transposed: bool
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        return numbered("token", range(self.token_ndim))
+
+    def _in_order(self, of_x: T, of_dy: T) -> tuple[T, T]:
+        return (of_dy, of_x) if self.transposed else (of_x, of_dy)
+
+    def _results(self, operands: Sequence[Shaped], k: int, n: int) -> list[Result]:
+        batch = jnp.broadcast_shapes(*(x.shape[: -self.token_ndim - 1] for x in operands))
+        return [Result((*batch, *self._in_order(k, n)), self.output.dtype)]
+
+
+@dataclasses.dataclass(frozen=True)
+class WgradGemm(_OverTokens, BlockwiseGemm):
+    """Takes the values and scales of `x[*batch, K, *tokens]`, then of `dy[*batch, N, *tokens]`.
+
+    Blocks run along the last token axis, which holds a whole number of them if there are others.
+
+    Attributes:
+        x_block: The blocks of x over (tokens, K): 128x1 or 128x128. Those of dy are 128x1.
+    """
+
+    name = "wgrad_gemm"
+
+    x_block: Block
+
+    def signature(self) -> Signature:
+        x, dy = ["k", *self.tokens], ["n", *self.tokens]
+        blocked = [self.tokens[-1], *(["k"] if self.x_block == TILE else [])]
+        return Signature([x, x, dy, dy], [self._in_order("k", "n")], blocked)
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        k, _, n, _ = (x.shape[-self.token_ndim - 1] for x in operands)
+        return self._results(operands, k, n)
+
+    def problem(self, *operands: jax.Array) -> Problem:
+        flat = [lax.collapse(x, -self.token_ndim) for x in operands]
+        x, dy = Quantized(flat[0], flat[1], self.x_block[::-1]), Quantized(flat[2], flat[3], ROW)
+        return Problem(*self._in_order(x, dy), Epilogue(self.output.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class QuantizingWgrad(_OverTokens, Composite):
+    """Takes `x[*batch, *tokens, K]` and `dy[*batch, *tokens, N]`. Blocks start anew at a shard.
+
+    Attributes:
+        quantizers: For x and for dy. Each writes one layout, the column-major one.
+    """
+
+    name = "quantizing_wgrad"
+
+    quantizers: tuple[Quantize, Quantize]
+
+    def signature(self) -> Signature:
+        operands = [[*self.tokens, "k"], [*self.tokens, "n"]]
+        blocked = ["k"] if self.quantizers[0].column_major == TILE else []
+        return Signature(operands, [self._in_order("k", "n")], blocked)
+
+    def results(self, x: Shaped, dy: Shaped) -> list[Result]:
+        return self._results((x, dy), x.shape[-1], dy.shape[-1])
+
+    def expand(self, *operands: jax.Array) -> list[jax.Array]:
+        x, dy = (
+            quantizer.apply(flatten_tokens(array, self.token_ndim))[0]
+            for quantizer, array in zip(self.quantizers, operands, strict=True)
+        )
+        op = WgradGemm(self.backend, Output(self.output.dtype), 1, self.transposed, x.block)
+        return op(*jax.tree.leaves((x.mT, dy.mT)))
+
+
+def flatten_tokens(x: jax.Array, token_ndim: int) -> jax.Array:
+    """`x[*batch, *tokens, C]` with one token axis."""
+    tokens = x.shape[-token_ndim - 1 : -1]
+    return x.reshape(*x.shape[: -token_ndim - 1], math.prod(tokens), x.shape[-1])

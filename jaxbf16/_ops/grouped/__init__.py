@@ -1,0 +1,1 @@
+"""Ops whose rows are divided into groups on the device, one group for each expert."""

@@ -1,0 +1,1 @@
+"""Parameters and their updates: casting, master weights and clipping."""

@@ -1,0 +1,152 @@
+"""The norm of a whole pytree, in float32 and across devices, and clipping by it."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxbf16._core.dtypes import F32
+from jaxbf16._distributed.collectives import device_count
+from jaxbf16._sharding.specs import MeshAxes, as_axes, is_partitioned, mesh_of, varying_axes
+
+# Squares are also summed after scaling by this, in the same pass. That sum cannot overflow, and
+# where the plain one does, it loses only terms that are too small to count.
+SHRINK = np.float32(2.0**-90)
+
+SMALL, LONG_ROW = 2**14, 512  # Elements in a leaf, and in its last axis.
+
+Number = int | float | np.number | np.ndarray | jax.Array
+
+
+def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
+    """The 2-norm of all float leaves together, in float32. Squares do not overflow.
+
+    Args:
+        tree: Any mix of bf16, f16 and f32 leaves. Integers and PRNG keys are left out.
+        sharded_over: Inside `shard_map`, a leaf is summed over the mesh axes that its type varies
+            on. This overrides the types: a prefix of `tree` that holds axis names, tuples of them,
+            or None for what is replicated. It is needed under `pmap`, with `check_vma=False`, and
+            for gathered leaves.
+
+    Returns:
+        A float32 scalar.
+
+    >>> global_norm([jnp.ones(9, jnp.bfloat16), jnp.full(1, 4.0)])
+    Array(5., dtype=float32)
+    """
+    norm, unit = _norm_and_unit("global_norm", tree, sharded_over)
+    return norm / unit
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, sharded_over: Any = None
+) -> optax.GradientTransformation:
+    """Scales gradients down to a `global_norm` of `max_norm`, each in its own dtype.
+
+    A tree under the limit is unchanged, bit for bit. Finite gradients are clipped however large
+    they are. One inf or NaN makes every float leaf NaN, which `optax.apply_if_finite` then sees.
+
+    Args:
+        max_norm: A number of 0 or more, which may be traced.
+        sharded_over: As for `global_norm`.
+
+    Returns:
+        An Optax transformation with no state.
+    """
+    if not isinstance(max_norm, Number) or np.ndim(max_norm):
+        raise TypeError(f"clip_by_global_norm: max_norm must be a number, got {max_norm!r}")
+    if not isinstance(max_norm, jax.core.Tracer) and not float(max_norm) >= 0:
+        raise ValueError(f"clip_by_global_norm: max_norm must be 0 or more, got {max_norm}")
+
+    def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
+        norm, unit = _norm_and_unit("clip_by_global_norm", updates, sharded_over)
+        limit = jnp.asarray(max_norm, F32)
+        finite = jnp.isfinite(norm)
+        within = finite & (norm <= limit * unit)
+        # The two factors stay apart, for their product can be too small for float32. In one small
+        # array, they cost each leaf's kernel a single load.
+        factors = jnp.stack([unit, jnp.where(finite, limit / norm, jnp.nan)])
+        factors = lax.optimization_barrier(jnp.where(within, 1, factors))
+
+        def clip(leaf: Any) -> Any:
+            if not _is_inexact(leaf):
+                return leaf
+            wide = _widened(leaf)
+            first, second = factors.astype(wide.dtype)
+            clipped = (wide * first * second).astype(jnp.result_type(leaf))
+            return jnp.where((first == 1) & (second == 1), leaf, clipped)
+
+        return jax.tree.map(clip, updates), state
+
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
+
+
+def _widened(leaf: Any) -> jax.Array:
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(F32) if leaf.itemsize < 4 else leaf
+
+
+def _norm_and_unit(op: str, tree: Any, sharded_over: Any) -> tuple[jax.Array, jax.Array]:
+    """The norm of `tree * unit`, and the unit: 1, unless the squares would overflow."""
+    groups: dict[tuple[MeshAxes, MeshAxes], list[jax.Array]] = collections.defaultdict(list)
+    axes_by_leaf = _axes_by_leaf(op, tree, sharded_over)
+    for leaf, given in zip(jax.tree.leaves(tree), axes_by_leaf, strict=True):
+        if _is_inexact(leaf):
+            size = jnp.abs(_widened(leaf))
+            varying = varying_axes(size)
+            typed = tuple(a for a in mesh_of(size).axis_names if a in varying)
+            summed = typed if given is None else given
+            groups[summed, tuple(a for a in typed if a not in summed)].append(size)
+
+    total = jnp.zeros(2, F32)
+    for (summed, equal_over), sizes in groups.items():
+        shrunk = [size * SHRINK.astype(size.dtype) for size in sizes]
+        sums = jnp.stack([_sum_of_squares(sizes), _sum_of_squares(shrunk)])
+        # The mean of equal copies only mends the type, so that replicated leaves stay so.
+        total += lax.pmean(lax.psum(sums, summed), equal_over)
+    overflowed = ~jnp.isfinite(total[0])
+    return jnp.sqrt(jnp.where(overflowed, total[1], total[0])), jnp.where(overflowed, SHRINK, 1)
+
+
+def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
+    """Finishes sums of one shape together, where XLA would launch a kernel for each."""
+
+    def partial_sums(x: jax.Array) -> jax.Array:
+        if is_partitioned(mesh_of(x)):  # Longer parts could be sharded differently.
+            return jnp.sum(x**2)
+        if x.size <= SMALL:
+            return x**2
+        return jnp.sum(x**2, axis=-1 if x.ndim > 1 and x.shape[-1] >= LONG_ROW else None)
+
+    by_shape: dict[tuple[int, ...], list[jax.Array]] = collections.defaultdict(list)
+    for part in (partial_sums(x).astype(F32) for x in arrays):
+        by_shape[part.shape].append(part)
+    return sum((sum(parts[1:], parts[0]).sum() for parts in by_shape.values()), jnp.float32(0))
+
+
+def _axes_by_leaf(op: str, tree: Any, sharded_over: Any) -> list[MeshAxes | None]:
+    if sharded_over is None:
+        return [None] * len(jax.tree.leaves(tree))
+
+    def is_entry(node: Any) -> bool:
+        return node is None or (type(node) is tuple and all(isinstance(name, str) for name in node))
+
+    structure: Any
+    entries, structure = jax.tree.flatten(sharded_over, is_leaf=is_entry)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(f"{op}: sharded_over must be a prefix of the tree: {error}") from None
+    for entry in entries:
+        device_count(op, as_axes(entry), "sharded_over")
+    pairs = zip(entries, subtrees, strict=True)
+    return [as_axes(entry) for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]

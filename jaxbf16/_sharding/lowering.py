@@ -1,0 +1,168 @@
+"""Lowers an op so that each device runs it on its own shards."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding
+
+from jaxbf16._core.quantized import BLOCK, whole_block_counts
+from jaxbf16._runtime import compat
+from jaxbf16._runtime.compat import HloSharding, IrValue, LoweringContext, ModuleContext
+from jaxbf16._sharding import sums
+from jaxbf16._sharding.decode import decode, is_named
+from jaxbf16._sharding.plan import Plan, Planner, Signature, Tensor
+from jaxbf16._sharding.specs import NO_MESH, MeshAxes, as_partition_spec, mesh_of_types, shard_count
+
+Local = Callable[..., Sequence[jax.Array]]
+
+
+def lower_whole(ctx: LoweringContext, fn: Local, operands: Sequence[IrValue]) -> Sequence[IrValue]:
+    """Lowers `fn` on arrays that it sees whole, whatever their types say of meshes."""
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        return mlir.lower_fun(fn)(ctx.replace(avals_in=plain), *operands)
+
+
+def platform_of(ctx: LoweringContext) -> str:
+    return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def spans_devices(ctx: LoweringContext) -> bool:
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices > 1
+    return _without_manual_axes(context).size > 1
+
+
+def lower_sharded(
+    ctx: LoweringContext,
+    operands: Sequence[IrValue],
+    *,
+    description: str,
+    signature: Signature,
+    on_shards: Callable[[Plan], Local],
+    always_scatter: bool = False,
+) -> Sequence[IrValue]:
+    """Leaves a call that XLA fills in with `on_shards(plan)`, once it has propagated shardings.
+
+    `description` must tell this op from every other, for it enters the compilation cache's key.
+    """
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.ShardingContext):
+        known, devices, whole = mesh_of_types(*ctx.avals_in), context.num_devices, None
+    else:
+        # Inside shard_map, XLA partitions each group of devices by itself, and numbers them anew.
+        known, whole = _without_manual_axes(context), context.mesh.abstract_mesh
+        devices = known.size
+    avals_in, avals_out = ctx.avals_in, ctx.avals_out
+    platform = platform_of(ctx)
+    warned = _warned_in(ctx.module_context)
+
+    # On a CPU, XLA widens the narrow floats that it moves for us, unless they are integers. Wider
+    # operands stay as they are: packed anew for each op, one array would be gathered for each.
+    def pack(widest: int, *arrays: jax.Array) -> list[jax.Array]:
+        return [
+            sums.as_bits(x) if platform == "cpu" and x.itemsize <= widest else x for x in arrays
+        ]
+
+    pack_operands, pack_results = functools.partial(pack, 1), functools.partial(pack, 2)
+
+    def unpack(avals: Sequence[ShapedArray], *arrays: jax.Array) -> list[jax.Array]:
+        return [x.view(aval.dtype) for x, aval in zip(arrays, avals, strict=True)]
+
+    def partition(
+        of_operands: Sequence[HloSharding], of_results: Sequence[HloSharding]
+    ) -> tuple[Any, ...]:
+        ndims = [aval.ndim for aval in (*avals_in, *avals_out)]
+        mesh, specs = decode(
+            [*of_operands, *of_results], ndims, known, devices, may_invent=whole is None
+        )
+        plan = Planner(signature, avals_in, avals_out, mesh).plan(
+            specs[: len(avals_in)],
+            specs[len(avals_in) :],
+            always_scatter,
+            functools.partial(_warn_of_cut, warned, mesh),
+        )
+
+        def body(*shards: jax.Array) -> list[jax.Array]:
+            with jax.sharding.use_abstract_mesh(NO_MESH):
+                return pack_results(*on_shards(plan)(*unpack(avals_in, *shards)))
+
+        results, operands = (
+            [NamedSharding(mesh, as_partition_spec(spec)) for spec in specs]
+            for specs in (plan.results, plan.operands)
+        )
+        return whole or mesh, body, results, operands
+
+    def packed(how: Local, avals: Sequence[ShapedArray]) -> list[Any]:
+        with jax.sharding.use_abstract_mesh(NO_MESH):
+            return jax.make_jaxpr(how)(*(ShapedArray(a.shape, a.dtype) for a in avals)).out_avals
+
+    planner = Planner(signature, avals_in, avals_out, known)
+    identity = description, avals_in, avals_out, known, whole, devices, platform, _source_digest()
+    inner = ctx.replace(
+        avals_in=packed(pack_operands, avals_in), avals_out=packed(pack_results, avals_out)
+    )
+    results = compat.partitioned_call(
+        inner,
+        lower_whole(ctx, pack_operands, operands),
+        key=hashlib.sha256(repr(identity).encode()).hexdigest(),
+        factors=(_factors("in", planner.operands), _factors("out", planner.results)),
+        reduction_factors=planner.contracted,
+        partition=partition,
+    )
+    unpacking = functools.partial(unpack, avals_out)
+    results = lower_whole(ctx.replace(avals_in=inner.avals_out), unpacking, results)
+    return [
+        compat.constrain_to_type(ctx, y, aval) for y, aval in zip(results, avals_out, strict=True)
+    ]
+
+
+def _without_manual_axes(context: mlir.SPMDAxisContext) -> AbstractMesh:
+    sizes = {name: n for name, n in context.mesh.shape.items() if name not in context.manual_axes}
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+
+
+def _factors(prefix: str, tensors: Sequence[Tensor]) -> list[list[str]]:
+    return [
+        [label or f"{prefix}{i}_{axis}" for axis, label in enumerate(tensor.labels)]
+        for i, tensor in enumerate(tensors)
+    ]
+
+
+@functools.cache
+def _source_digest() -> str:
+    """A cached executable holds what these sources made of the call, so they belong in its key."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class _Warned(set[tuple[int, int]]):
+    """The sizes and shard counts that one program has been warned of."""
+
+
+def _warned_in(module: ModuleContext) -> _Warned:
+    if not any(isinstance(kept, _Warned) for kept in module.keepalives):
+        module.add_keepalive(_Warned())
+    return next(kept for kept in module.keepalives if isinstance(kept, _Warned))
+
+
+def _warn_of_cut(warned: _Warned, mesh: AbstractMesh, axis: int, size: int, axes: MeshAxes) -> None:
+    count = shard_count(mesh, axes)
+    if (size, count) in warned:
+        return
+    warned.add((size, count))
+    over = f" over {', '.join(map(repr, axes))}" if is_named(axes) else ""
+    warnings.warn(
+        f"jaxbf16: axis {axis}, of size {size}, is sharded {count} ways{over}, and shards of "
+        f"{size / count:g} cut {BLOCK}-element blocks. It is gathered, which keeps the result and "
+        f"costs time. The shard counts that fit are {whole_block_counts(size)}.",
+        stacklevel=1,
+    )

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import overview
+import pytest
+import report
+import suites
+import timer
+from case import Sizes
+from frameworks import needs_nnx
+
+RUN = Path(suites.__file__).with_name("run.py")
+
+
+def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
+    queued, finished = [], [0]  # A simulated device, in milliseconds.
+
+    def contender(milliseconds, runs):
+        def launch():
+            queued.append(milliseconds)
+            return sum(queued)
+
+        return timer.Contender("", launch, 1, runs, wait=finished.append)
+
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: finished[-1] / 1000)
+    timings = timer.time_sustained([contender(50, 1), contender(20, 4)], seconds=0.2, turn=0.1)
+    assert [timing.seconds for timing in timings] == pytest.approx([0.05, 0.005])
+    slow, fast = [50] * 3, [20] * 6
+    assert queued[-18:] in (slow + fast + fast + slow, fast + slow + slow + fast)
+
+
+def test_each_burst_follows_a_rest_and_is_timed_by_the_run(monkeypatch):
+    queued, finished, rests = [], [0], []
+
+    def launch():
+        queued.append(2)
+        return sum(queued)
+
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: finished[-1] / 1000)
+    monkeypatch.setattr(timer.time, "sleep", lambda _: rests.append(sum(queued) == finished[-1]))
+    [timing] = timer.time_bursts([timer.Contender("", launch, 1, 4, wait=finished.append)])
+    assert timing.seconds == pytest.approx(0.0005)
+    assert rests == [True] * timer.BURSTS
+
+
+@pytest.mark.parametrize(
+    "suite", [pytest.param(s, marks=[needs_nnx] * (s == "fp8_autocast")) for s in suites.SUITES]
+)
+def test_every_contender_runs(suite):
+    with jax.numpy_dtype_promotion("standard"):  # Optax needs it.
+        case = next(suites.SUITES[suite](Sizes(128)))
+    assert len(case.contenders) > 1
+    for contender in case.contenders:
+        assert timer.seconds_per_launch(contender, 1) > 0
+
+
+def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
+    command = [
+        sys.executable,
+        RUN,
+        "quantize",
+        "--shrink=128",
+        "--seconds=0.01",
+        f"--out={tmp_path}",
+    ]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    copy, *others = json.loads((tmp_path / "results.json").read_text())["suites"][
+        "quantize, sustained"
+    ]
+    assert (copy["contender"], copy["relative"]) == ("copy", 1)
+    assert all(row["contender"] in printed for row in others)
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_overview_draws_the_saved_results(tmp_path, monkeypatch, capsys):
+    def rows(case, **rates):
+        first = next(iter(rates.values()))
+        return [report.Row(case, c, 1, 0, r, "TFLOP/s", r / first, None) for c, r in rates.items()]
+
+    layers = {
+        overview.NARROW: rows("8 x 1 x 1", bf16=4, matmul=3, tile=5),
+        overview.WIDE: rows("8 x 9 x 9", bf16=4, matmul=6, tile=7),
+    }
+    gemms = {overview.GEMMS: rows("a", cuBLASLt=2, ours=4) + rows("b", cuBLASLt=8, ours=9)}
+    paths = [tmp_path / "layers.json", tmp_path / "gemms.json"]
+    for own, path in zip((layers, gemms), paths, strict=True):
+        report.write_results(own, "a device", path)
+    drawn = []
+    monkeypatch.setattr(overview.Figure, "savefig", lambda figure, _: drawn.extend(figure.axes))
+    overview.main([*map(str, paths), "--out=unused.png"])
+    heights = [bar.get_height() for axes in drawn for bar in axes.patches]
+    assert heights == pytest.approx([0.75, 1.5, 1.25, 1.75, 4, 6])
+
+    with pytest.raises(SystemExit):
+        overview.main([str(paths[0]), "--out=unused.png"])
+    assert "lack these suites: large_gemm" in capsys.readouterr().err

@@ -1,0 +1,271 @@
+import functools
+import inspect
+import io
+import math
+import os
+import subprocess
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import matplotlib
+import matplotlib.image
+import numpy as np
+import pytest
+import train_lm
+from lm import presets
+from lm.batches import cut_batches
+from lm.experts import mix_experts
+from lm.mesh import Shards, make_mesh
+from lm.model import Model, bf16_linear, fp8_linear, init_params, next_byte_loss, predict
+from lm.report import plot_losses
+from lm.text import read_paths, read_standard_library
+from lm.training import Run, gradients_and_loss, make_optimizer
+from programs import equations
+from reference import assert_close
+
+import jaxbf16
+
+PROSE = "“Où est le café?” asked Zoë, who had 5 € left.\nPast the façade — señor.\n"
+TINY = Model(width=32, layers=1, head_dim=16)
+
+
+@pytest.fixture(autouse=True)
+def standard_promotion():
+    # JAX's attention and Optax's Adam both mix dtypes.
+    with jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture
+def one_device():
+    with jax.set_mesh(make_mesh(Shards(1, 1), jax.devices()[:1])):
+        yield
+
+
+@pytest.mark.parametrize("options", [[], ["--experts=3", "--microbatches=2"]], ids=str)
+def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
+    text, plot = tmp_path / "a $_$ b.txt", tmp_path / "loss.png"
+    text.write_text(PROSE * 200, encoding="utf-8")
+    sizes = ["--steps=40", "--width=128", "--layers=1", "--batch=4", "--seq-len=32"]
+    # Nearly all the time goes to compiling.
+    quick_cpu = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    result = subprocess.run(
+        [sys.executable, train_lm.__file__, "--text", text, "--plot", plot, *sizes, *options],
+        env=os.environ | quick_cpu,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    assert result.returncode == 0, result.stderr
+
+    rows = [line.split() for line in result.stdout.splitlines() if line.startswith(("bf16", "FP8"))]
+    bf16, fp8 = ([float(cell) for cell in row[1:4]] for row in rows)
+    first, _, held_out = bf16
+    assert first == pytest.approx(math.log(256), abs=0.1)
+    assert held_out < first / 3
+    assert fp8 == pytest.approx(bf16, abs=0.05)
+    assert fp8 != bf16
+    assert "FP8 is emulated" in result.stdout
+    assert "40/40" in result.stderr
+    assert matplotlib.image.imread(plot).std() > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--text missing.txt", "missing.txt does not exist"),
+        ("--microbatches 3", "--microbatches must divide"),
+        ("--experts 1", "--experts must be 2 or more"),
+        ("--text empty", "empty holds no text files"),
+        ("--text short.txt", "too little text"),
+        ("--text weights.bin", "weights.bin is binary"),
+        ("--plot missing/loss.png", "missing does not exist"),
+        ("--plot empty", "empty is a folder"),
+        ("--plot loss.txt", "must end in an image format"),
+        ("--steps 0", "--steps must be positive"),
+        ("--seq-len -4", "--seq-len must be positive"),
+        ("--width 100", "--width must be a multiple of the head size"),
+        ("--seed -1", "--seed must be"),
+        ("--mesh 2x", "--mesh must be FSDPxTENSOR"),
+        ("--mesh 0x2", "--mesh must be FSDPxTENSOR"),
+        ("--mesh 7,11", "--mesh 7x11 needs a device count of 77"),
+        ("--processes 2 --process-id 0", "must be given together"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:0 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:1 --processes 0 --process-id 0", "--processes must be positive"),
+        ("--coordinator 127.0.0.1:1 --processes 2 --process-id 2", "must be from 0 to 1"),
+    ],
+)
+def test_bad_input_gets_one_line_before_training(arguments, cause, tmp_path, monkeypatch, capsys):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "short.txt").write_text("Too short.")
+    (tmp_path / "weights.bin").write_bytes(np.random.default_rng(0).bytes(4096))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=cause) as stop:
+        train_lm.main(arguments.split())
+    assert "\n" not in str(stop.value)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_reads_the_same_however_it_was_saved(encoding, newline, tmp_path):
+    path = tmp_path / "prose.txt"
+    path.write_text(PROSE, encoding=encoding, newline=newline)
+    assert read_paths([path]).text == PROSE.encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_source_code_with_few_accents_is_not_misread(encoding, tmp_path):
+    source = inspect.getsource(textwrap) + "# A naïve café, for £5.\n"
+    path = tmp_path / "source.py"
+    path.write_text(source, encoding=encoding)
+    assert read_paths([path]).text == source.encode()
+
+
+def test_folders_are_read_in_order_without_hidden_or_binary_files(tmp_path):
+    contents = {"c": b"third", "b/inner": b"second", "a": b"first", ".git/x": b"x", "z": bytes(99)}
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    corpus = read_paths([tmp_path])
+    assert (corpus.text, corpus.files, corpus.skipped) == (b"first\nsecond\nthird", 3, 2)
+
+
+def test_the_default_text_outlasts_the_largest_preset():
+    sizes = presets.WIDE_GPU
+    text = read_standard_library().text
+    batches = cut_batches(text, batch=sizes.batch, seq_len=sizes.seq_len, seed=0)
+    assert len(batches.training) >= sizes.steps
+
+
+@pytest.mark.optimized
+def test_batches_follow_the_seed_and_never_hold_held_out_bytes():
+    def cut(seed):
+        return cut_batches(bytes(range(256)), batch=2, seq_len=7, seed=seed)
+
+    seen = np.stack(list(cut(0).cycle(40)))
+    assert set(seen.flat) == set(range(256)) - set(cut(0).held_out.flat)
+    np.testing.assert_array_equal(np.diff(seen), 1)
+    assert not np.array_equal(cut(0).training, cut(1).training)
+
+
+@pytest.mark.usefixtures("one_device")
+def test_predictions_do_not_see_later_bytes():
+    params = init_params(jax.random.key(0), TINY)
+    tokens = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]], np.int32)
+    logits = jax.jit(lambda params: predict(params, tokens, TINY, bf16_linear))(params)
+    original, edited = np.asarray(logits)
+    assert (original != edited).any(axis=-1).tolist() == [False] * 3 + [True] * 3
+
+
+def test_the_baseline_multiplies_in_bf16_both_ways():
+    x, w = jnp.ones((2, 4, 8), jnp.bfloat16), jnp.ones((8, 8), jnp.float32)
+    both_ways = jax.make_jaxpr(lambda x, w: jax.vjp(bf16_linear, x, w)[1](x))(x, w)
+    products = [eqn for eqn in both_ways.eqns if eqn.primitive.name == "dot_general"]
+    assert [var.aval.dtype for eqn in products for var in eqn.invars] == [jnp.bfloat16] * 6
+
+
+@pytest.mark.usefixtures("one_device")
+def test_a_mixture_weighs_the_two_best_experts_of_each_token(rng):
+    x, router, w = (rng.standard_normal(s, np.float32) for s in [(2, 9, 8), (8, 4), (4, 8, 8)])
+
+    def routed(x):
+        return mix_experts(x, router, lambda rows, sizes: jax.lax.ragged_dot(rows, w, sizes))[0]
+
+    def masked(x):
+        logits = x @ router
+        gates = jax.nn.softmax(logits, where=logits >= jnp.sort(logits)[..., -2:-1])
+        return jnp.einsum("bte,btk,ekn->btn", gates, x, w)
+
+    with jax.default_matmul_precision("highest"):
+        results = [
+            jax.value_and_grad(lambda x, f=f: jnp.sin(f(x)).sum())(x) for f in (routed, masked)
+        ]
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.usefixtures("one_device")
+def test_microbatches_give_the_whole_gradient_and_quantize_each_weight_once(rng):
+    model, batch = Model(width=128, layers=1, head_dim=64), rng.integers(0, 256, (4, 65), np.uint8)
+    params = init_params(jax.random.key(0), model)
+    linear = functools.partial(fp8_linear, recipe=jaxbf16.Recipe())
+    whole, in_parts = (
+        jax.jit(
+            lambda p, n=n: gradients_and_loss(p, batch, model, linear, jaxbf16.prequantize, n)[0]
+        )
+        for n in (1, 2)
+    )
+    # Other tokens share the blocks of dw, so its FP8 rounding may differ.
+    jax.tree.map(lambda a, b: assert_close(a, b, 3e-2), in_parts(params), whole(params))
+    traced = in_parts.trace(params).jaxpr.jaxpr
+    [loop] = (eqn for eqn in traced.eqns if eqn.primitive.name == "scan")
+
+    def quantized_weights(eqns):
+        return sum(getattr(eqn.params.get("op"), "row_major", None) == (128, 128) for eqn in eqns)
+
+    assert quantized_weights(traced.eqns) == 4
+    assert quantized_weights(equations(loop.params["jaxpr"].jaxpr)) == 0
+
+
+@pytest.mark.usefixtures("one_device")
+def test_only_the_blocks_use_the_given_linear():
+    weights = []
+
+    def recording_linear(x, w):
+        assert (x.dtype, w.dtype) == (jnp.bfloat16, jnp.float32)
+        weights.append(w.shape)
+        return bf16_linear(x, w)
+
+    def loss(key):
+        model = Model(width=4096, layers=1, head_dim=128)
+        batch = jnp.zeros((1, 9), jnp.uint8)
+        return next_byte_loss(init_params(key, model), batch, model, recording_linear)
+
+    jax.eval_shape(loss, jax.random.key(0))
+    assert weights == [(4096, 3 * 4096), (4096, 4096), (4096, 2 * 11264), (11264, 4096)]
+
+
+def test_wider_models_take_smaller_steps_in_their_matmul_weights():
+    def first_update(width):
+        params = {"embedding": jnp.ones((2, 2)), "head": jnp.ones((2, 2))}
+        optimizer = make_optimizer(Model(width, layers=1, head_dim=128), steps=10)
+        return optimizer.update(params, optimizer.init(params), params)[0]
+
+    narrow, wide = first_update(128), first_update(4096)
+    np.testing.assert_allclose(wide["head"] / narrow["head"], 1 / 32)
+    np.testing.assert_allclose(wide["embedding"] / narrow["embedding"], 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "gibibytes", "sizes", "attention"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", 60, presets.WIDE_GPU, "cudnn"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 7, presets.SMALL_GPU, "cudnn"),
+        ("NVIDIA A100-SXM4-80GB", "8.0", 60, presets.SMALL_GPU, "cudnn"),
+        ("NVIDIA GeForce RTX 2080", "7.5", 6, presets.SMALL_GPU, "xla"),
+    ],
+)
+def test_gpus_get_a_model_that_suits_them(kind, capability, gibibytes, sizes, attention):
+    device = SimpleNamespace(
+        platform="gpu",
+        device_kind=kind,
+        compute_capability=capability,
+        memory_stats=lambda: {"bytes_limit": gibibytes * 2**30},
+    )
+    assert presets.choose_sizes(device, fast_fp8=capability == "9.0") == sizes
+    assert presets.choose_attention(device) == attention
+
+
+def test_the_plot_holds_both_curves_and_the_title_as_typed():
+    runs = [Run("bf16", [5.0, 3.0], 3.1, 100.0), Run("FP8", [5.0, 2.9], 3.0, 130.0)]
+    figure = plot_losses(runs, title="from $5 to $6.txt")
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[5.0, 3.0], [5.0, 2.9]]
+    svg = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(svg, format="svg")
+    assert ">from $5 to $6.txt</text>" in svg.getvalue()

@@ -1,0 +1,37 @@
+"""Real processes: over gloo on CPUs, and over NCCL with the custom calls on a GPU."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import WORKERS, run_cluster
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_four_processes(platform):
+    for output in run_cluster([WORKERS / "cluster_worker.py"], 4, platform):
+        report = json.loads(re.search(r"^report (.*)", output, re.MULTILINE)[1])
+        assert set(report["gemms"].values()) == {3 if platform == "gpu" else 0}
+        assert report["jaxbf16.psum"]["missed"] < 1e-4
+    print(report)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("count", [2, 4])
+def test_bf16_collectives_over_gloo(count):
+    outputs = run_cluster([WORKERS / "gloo_worker.py"], count, "cpu")
+    assert all("checked" in output for output in outputs)
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_the_data_parallel_example_learns_and_keeps_its_replicas_identical(count):
+    example = Path(__file__).parents[2] / "examples" / "data_parallel.py"
+    command = [sys.executable, example, f"--processes={count}", "--steps=100"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 4
+    assert f"The {count} replicas had the same parameters" in output
