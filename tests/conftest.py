@@ -1,10 +1,12 @@
+import contextlib
+import gc
 import os
-import tempfile
 
 # Several test processes share one GPU, and tuning XLA's own products only costs time here.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
+import compiling
 import hypothesis
 import jax
 import numpy as np
@@ -32,35 +34,23 @@ def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
 
 
-def pytest_configure(config):
-    """Gives the run one compilation cache, which its workers and their subprocesses inherit."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = tempfile.TemporaryDirectory()
-        config.add_cleanup(folder.cleanup)
-        configure(compilation_cache_dir=folder.name, persistent_cache_min_compile_time_secs=0.05)
-
-
-def configure(**options):
-    for name, value in options.items():
-        jax.config.update(f"jax_{name}", value)
-        os.environ[f"JAX_{name.upper()}"] = str(value)
-
-
-def pytest_collection_modifyitems(items):
-    """Puts the optimized tests first, so that no process must forget what it has compiled."""
-    items.sort(key=lambda item: not item.get_closest_marker("optimized"))
+def pytest_collection_finish():
+    # Tracing makes objects by the million, and few are in cycles.
+    gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (found := jaxbf16.capabilities()).fp8_gemm:
         (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(found.why)
+    # JAX's leak checker walks the whole heap, unless what earlier tests have left is set aside.
+    gc.freeze()
 
-    # Compiling takes most of a CPU's time, so only tests of exact bits get optimized code there.
-    quick = jax.default_backend() == "cpu" and not item.get_closest_marker("optimized")
-    if quick != jax.config.values["jax_disable_most_optimizations"]:
-        configure(disable_most_optimizations=quick)
-        if not quick:
-            jax.clear_caches()  # JAX would reuse what it compiled quickly.
+
+@pytest.fixture(autouse=True)
+def quick_unless_optimized(request):
+    quick = jax.default_backend() == "cpu" and not request.node.get_closest_marker("optimized")
+    with compiling.quickly() if quick else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(params=["xla", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -83,9 +73,8 @@ def rng():
 @pytest.fixture
 def fresh_warnings():
     warn_once.cache_clear()
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
+    with compiling.compiled_apart(object()):
+        yield
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 import train_lm
+from compiling import QUICK_FLAGS
 from lm import presets
 from lm.batches import cut_batches
 from lm.experts import mix_experts
@@ -51,7 +52,7 @@ def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     text.write_text(PROSE * 200, encoding="utf-8")
     sizes = ["--steps=40", "--width=128", "--layers=1", "--batch=4", "--seq-len=32"]
     # Nearly all the time goes to compiling.
-    quick_cpu = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
+    quick_cpu = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": QUICK_FLAGS}
     result = subprocess.run(
         [sys.executable, train_lm.__file__, "--text", text, "--plot", plot, *sizes, *options],
         env=os.environ | quick_cpu,

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import train_lm
+from compiling import QUICK_FLAGS
 from lm import presets
 from lm.mesh import Shards
 from lm.model import Model
@@ -25,7 +26,7 @@ TOLERANCE = 0.005
 def platform(request, monkeypatch):
     name = getattr(request, "param", "cpu")
     if name == "cpu":  # Nearly all the time goes to compiling.
-        monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        monkeypatch.setenv("XLA_FLAGS", QUICK_FLAGS)
     return name
 
 

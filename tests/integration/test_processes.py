@@ -10,7 +10,6 @@ import pytest
 from processes import WORKERS, run_cluster
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_four_processes(platform):
     for output in run_cluster([WORKERS / "cluster_worker.py"], 4, platform):

@@ -2,6 +2,7 @@ import ctypes
 import doctest
 import importlib
 import importlib.metadata
+import inspect
 import pkgutil
 import re
 import subprocess
@@ -58,7 +59,8 @@ def test_docstring_examples():
     names = {"jax": jax, "jnp": jnp, "optax": optax, "jaxbf16": jaxbf16}
     results = [doctest.testmod(module, extraglobs=names) for module in [jaxbf16, *modules]]
     failed, attempted = map(sum, zip(*results, strict=True))
-    assert (failed, attempted >= 25) == (0, True)
+    written = sum(inspect.getsource(module).count(">>> ") for module in modules)
+    assert (failed, attempted) == (0, written)
 
 
 @pytest.mark.parametrize(

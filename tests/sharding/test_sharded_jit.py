@@ -29,6 +29,7 @@ from traffic import compile_and_list
 
 import jaxbf16
 from jaxbf16 import Recipe, dequantize, einsum, fp8_gemm, matmul, quantize, split
+from jaxbf16._sharding.specs import as_spec, shard_count
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 either_type = pytest.mark.parametrize("types", [AUTO, EXPLICIT], ids=["auto", "explicit"])
@@ -79,9 +80,19 @@ def exact(x, w, dy, recipe=Recipe()):  # noqa: B008
 
 
 @functools.cache
-def aligned():
-    inputs = arrays((4, 1024))
+def aligned(name):
+    """Sequences of 1024, and no more of anything else than gives each shard whole blocks."""
+    layout, mesh = LAYOUTS[name], make_mesh()
+    batch, k, n = (
+        shard_count(mesh, axes) for axes in (as_spec(layout.x, 3)[0], *as_spec(layout.w, 2))
+    )
+    inputs = arrays((max(batch, 2), 1024), 128 * max(k, 2), 128 * n)
     return inputs, exact(*inputs)
+
+
+@functools.cache
+def bytes_in_bf16(name):
+    return bytes_sent(run_layer(jnp.einsum, aligned(name)[0], LAYOUTS[name], AUTO, run=False)[1])
 
 
 def run_layer(product, inputs, layout, types, run=True):
@@ -97,15 +108,12 @@ def run_layer(product, inputs, layout, types, run=True):
 @either_type
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(name, types):
-    layout, (inputs, expected) = LAYOUTS[name], aligned()
+    layout, (inputs, expected) = LAYOUTS[name], aligned(name)
     results, collectives = run_layer(einsum, inputs, layout, types)
     jax.tree.map(assert_close, list(results), expected)
     assert summary(collectives) == sorted(layout.forward + layout.backward)
 
-    ours, theirs = (
-        bytes_sent(collectives),
-        bytes_sent(run_layer(jnp.einsum, inputs, layout, AUTO, run=False)[1]),
-    )
+    ours, theirs = bytes_sent(collectives), bytes_in_bf16(name)
     scales = bytes_sent(c for c in collectives if c.dtype == "f32")
     if name in GATHERS_TOKENS:  # Two orientations in FP8 weigh as much as bf16, without scales.
         assert ours - scales == theirs
@@ -115,7 +123,7 @@ def test_layouts(name, types):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_forward_pass_alone(name):
-    layout, (inputs, expected) = LAYOUTS[name], aligned()
+    layout, (inputs, expected) = LAYOUTS[name], aligned(name)
     y, collectives = run_sharded(matmul, inputs[:2], (layout.x, layout.w), layout.y)
     assert_close(y, expected[0])
     assert summary(collectives) == sorted(layout.forward)

@@ -1,6 +1,6 @@
 """The library's arithmetic in float64 NumPy, and data that exposes a wrong blocking."""
 
-import jax
+import compiling
 import ml_dtypes
 import numpy as np
 
@@ -97,7 +97,7 @@ def assert_close(actual, expected, bound=None):
 
 
 def assert_same_bits(actual, expected):
-    assert not jax.config.values["jax_disable_most_optimizations"], "mark this test as optimized"
+    assert not compiling.is_quick(), "mark this test as optimized"
     actual, expected = np.ascontiguousarray(actual), np.ascontiguousarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_array_equal(actual.view(np.uint8), expected.view(np.uint8))

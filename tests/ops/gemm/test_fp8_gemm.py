@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from compiling import compiled_apart
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import custom_calls, lowered_for_cuda
@@ -57,9 +58,8 @@ def gemm(request, monkeypatch):
         return
     monkeypatch.setattr("jaxbf16._runtime.backends._why_no_kernels_on", lambda platform: "")
     monkeypatch.setattr(cublaslt, "_call", call_in_numpy_terms)
-    jax.clear_caches()
-    yield functools.partial(fp8_gemm, backend="cublaslt")
-    jax.clear_caches()
+    with compiled_apart("recast"):
+        yield functools.partial(fp8_gemm, backend="cublaslt")
 
 
 def operands(rng, m, n, k, blocks=(ROW, TILE), dtypes=(E4M3, E4M3), batches=((), ())):

@@ -1,0 +1,48 @@
+"""On a CPU, compiling takes most of a test's time. This makes it quick, and spares JAX's caches."""
+
+import contextlib
+import os
+
+import jax
+import pytest
+from jax._src import compiler
+
+# This is part of the key of JAX's caches. Clearing those would slow every later test.
+cache_key = jax.make_user_context(())
+
+# Up to JAX 0.10, XLA still has its older emitters, which compile sooner.
+OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+QUICK_FLAGS = " ".join(
+    [
+        "--xla_backend_optimization_level=0",
+        "--xla_llvm_disable_expensive_passes=true",
+        *(f"--{name}=false" for name in OLDER_EMITTERS),
+    ]
+)
+
+
+def compiled_apart(key):
+    """Nothing that is traced or compiled in here is used under another key, or the reverse."""
+    return cache_key((*cache_key.value, key))
+
+
+def is_quick():
+    return "quick" in cache_key.value
+
+
+@contextlib.contextmanager
+def quickly():
+    """Compiles for the CPU with few optimizations, in subprocesses too."""
+    usual = compiler.get_compile_options
+
+    def options(*args, env_options_overrides=None, **kwargs):
+        overrides = OLDER_EMITTERS | (env_options_overrides or {})
+        result = usual(*args, env_options_overrides=overrides, **kwargs)
+        debug = result.executable_build_options.debug_options
+        debug.xla_backend_optimization_level, debug.xla_llvm_disable_expensive_passes = 0, True
+        return result
+
+    with pytest.MonkeyPatch.context() as patch, compiled_apart("quick"):
+        patch.setattr(compiler, "get_compile_options", options)
+        patch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} {QUICK_FLAGS}")
+        yield
