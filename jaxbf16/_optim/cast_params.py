@@ -1,4 +1,4 @@
-"""`cast_params`: parameters in 16 bits, but for those of norm layers."""
+"""`cast_params`: parameters in 16 bits, where that pays and is safe."""
 
 import re
 from collections.abc import Iterator
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxbf16._core.checks import check_dtype
-from jaxbf16._core.dtypes import FLOATS
+from jaxbf16._core.dtypes import F32, FLOATS
 from jaxbf16._core.leaves import Selector, as_predicate, is_array, path_of, words_in
+from jaxbf16._core.weight_names import is_router
 from jaxbf16._layers.weights import is_quantized
 from jaxbf16._runtime.capabilities import is_supported
 
@@ -18,6 +19,15 @@ Tree = TypeVar("Tree")
 
 NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
 STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
+# Rates of decay, angles and a router's offsets, which a stack of layers turns into matrices.
+PRECISE = re.compile(
+    r"(^|_)(a_?log|a_param|dt_bias|(correction|expert|score)_bias|decay|sinks|temperature"
+    r"|inv_freq|freqs?|frequencies|rope|rotary|cos|sin)(_|$)",
+    re.IGNORECASE,
+)
+WEIGHT = re.compile(r"w[a-z]?\d*|w_.*|.*(_w|weights?|kernel|proj|embed(ding)?s?)", re.IGNORECASE)
+BIAS = re.compile(r"b|bias")
+SMALL_TABLE = 128 * 128  # Narrowing fewer elements than this saves nothing that counts.
 
 
 def cast_params(
@@ -31,9 +41,9 @@ def cast_params(
         params: Any pytree, such as a Flax or Equinox model.
         dtype: bfloat16, float16 or float32.
         keep_float32: The leaves to leave as they are: a regular expression that is searched in a
-            leaf's path (its keys joined by "."), or a predicate on `(path, leaf)`. The default is
-            the parameters and statistics of norm layers, known by their module's class, by names
-            such as `norm`, `ln_1`, `bn` and `batch_stats`, or as a leaf named `scale`.
+            leaf's path (its keys joined by "."), or a predicate on `(path, leaf)`. The default
+            keeps norm layers, routers, tables such as `A_log` and rotary angles, and any vector or
+            small matrix that is not named as a layer's weight or bias.
 
     Returns:
         A pytree of the same structure and shapes.
@@ -45,11 +55,22 @@ def cast_params(
     keeps = as_predicate("cast_params: keep_float32", keep_float32)
     if not is_supported(narrow):
         return params
-    casted = []
-    for keys, classes, leaf in _walk(params, (), ()):
-        is_float = is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.itemsize > 1
-        casts = is_float and not (keeps(".".join(keys), leaf) if keeps else _is_norm(keys, classes))
-        casted.append(leaf.astype(narrow) if casts else leaf)
+    leaves = list(_walk(params, (), ()))
+    layers = {_named(keys)[:-1] for keys, _, _ in leaves if WEIGHT.fullmatch(_name(keys))}
+
+    def is_kept(keys: Names, classes: Names, leaf: Any) -> bool:
+        if not (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.itemsize > 1):
+            return True
+        if keeps:
+            return bool(keeps(".".join(keys), leaf))
+        if narrow == F32 or not keys:
+            return False
+        return _needs_precision(keys, classes) or not _pays(keys, leaf, layers)
+
+    casted = [
+        leaf if is_kept(keys, classes, leaf) else leaf.astype(narrow)
+        for keys, classes, leaf in leaves
+    ]
     return jax.tree.unflatten(jax.tree.structure(params, is_leaf=is_quantized), casted)
 
 
@@ -67,12 +88,33 @@ def _walk(node: Any, keys: Names, classes: Names) -> Iterator[tuple[Names, Names
             yield keys, classes, child
 
 
-def _is_norm(keys: Names, classes: Names) -> bool:
-    # An NNX variable holds its array under "value".
-    name = next((key for key in reversed(keys) if key != "value"), "")
-    return (
-        name == "scale"
+def _named(keys: Names) -> Names:
+    """An NNX variable holds its array under "value"."""
+    return keys[:-1] if keys[-1:] == ("value",) else keys
+
+
+def _name(keys: Names) -> str:
+    return "".join(_named(keys)[-1:])
+
+
+def _needs_precision(keys: Names, classes: Names) -> bool:
+    is_norm = (
+        _name(keys) == "scale"
         or any(map(NORM_WORD.fullmatch, words_in(*keys)))
         or any(map(STATISTICS.fullmatch, keys + classes))
         or any(name.endswith("Norm") for name in classes)
     )
+    is_table = PRECISE.search(_name(keys)) and not WEIGHT.fullmatch(_name(keys))
+    return is_norm or bool(is_table) or is_router(".".join(keys))
+
+
+def _pays(keys: Names, leaf: Any, layers: set[Names]) -> bool:
+    """`layers` holds the keys of each module that has a weight."""
+    if WEIGHT.fullmatch(_name(keys)):
+        return True
+    if BIAS.fullmatch(_name(keys)):
+        # A float32 bias would promote its layer's result. That of a gate may choose experts.
+        module = _named(keys)[:-1]
+        return module in layers and module[-1:] != ("gate",)
+    long_axes = sum(size > 1 for size in leaf.shape)
+    return long_axes > 2 or (long_axes == 2 and leaf.size >= SMALL_TABLE)

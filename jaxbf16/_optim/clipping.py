@@ -10,13 +10,14 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxbf16._core.dtypes import F32
+from jaxbf16._core.dtypes import F32, DType
 from jaxbf16._distributed.collectives import device_count
 from jaxbf16._sharding.specs import MeshAxes, as_axes, is_partitioned, mesh_of, varying_axes
 
-# Squares are also summed after scaling by this, in the same pass. That sum cannot overflow, and
-# where the plain one does, it loses only terms that are too small to count.
-SHRINK = np.float32(2.0**-90)
+# Squares are summed in three units, in one pass. Where the plain sum overflows, the shrunken one
+# loses only terms that are too small to count. Where it is faint, squares may have vanished, and
+# the grown sum has them all. Each triple is the two units, and the bound of a faint sum.
+UNITS = {F32: (2.0**-90, 2.0**90, 2.0**-60), np.dtype(np.float64): (2.0**-600, 2.0**600, 2.0**-600)}
 
 SMALL, LONG_ROW = 2**14, 512  # Elements in a leaf, and in its last axis.
 
@@ -24,10 +25,10 @@ Number = int | float | np.number | np.ndarray | jax.Array
 
 
 def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
-    """The 2-norm of all float leaves together, in float32. Squares do not overflow.
+    """The 2-norm of all float leaves together, in float32. No square overflows or vanishes.
 
     Args:
-        tree: Any mix of bf16, f16 and f32 leaves. Integers and PRNG keys are left out.
+        tree: Any mix of float leaves. Integers and PRNG keys are left out.
         sharded_over: Inside `shard_map`, a leaf is summed over the mesh axes that its type varies
             on. This overrides the types: a prefix of `tree` that holds axis names, tuples of them,
             or None for what is replicated. It is needed under `pmap`, with `check_vma=False`, and
@@ -40,7 +41,7 @@ def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
     Array(5., dtype=float32)
     """
     norm, unit = _norm_and_unit("global_norm", tree, sharded_over)
-    return norm / unit
+    return (norm / unit).astype(F32)
 
 
 def clip_by_global_norm(
@@ -65,18 +66,18 @@ def clip_by_global_norm(
 
     def update(updates: Any, state: optax.OptState, params: Any = None) -> tuple[Any, Any]:
         norm, unit = _norm_and_unit("clip_by_global_norm", updates, sharded_over)
-        limit = jnp.asarray(max_norm, F32)
+        limit = jnp.asarray(max_norm, norm.dtype)
         finite = jnp.isfinite(norm)
         within = finite & (norm <= limit * unit)
         # The two factors stay apart, for their product can be too small for float32. In one small
-        # array, they cost each leaf's kernel a single load.
+        # array, they cost each leaf's kernel a single load. A faint tree is grown first.
         factors = jnp.stack([unit, jnp.where(finite, limit / norm, jnp.nan)])
         factors = lax.optimization_barrier(jnp.where(within, 1, factors))
 
         def clip(leaf: Any) -> Any:
             if not _is_inexact(leaf):
                 return leaf
-            wide = _widened(leaf)
+            wide = _widened(leaf, norm.dtype)
             first, second = factors.astype(wide.dtype)
             clipped = (wide * first * second).astype(jnp.result_type(leaf))
             return jnp.where((first == 1) & (second == 1), leaf, clipped)
@@ -90,31 +91,41 @@ def _is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float) or jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
 
 
-def _widened(leaf: Any) -> jax.Array:
+def _widened(leaf: Any, dtype: DType) -> jax.Array:
     leaf = jnp.asarray(leaf)
-    return leaf.astype(F32) if leaf.itemsize < 4 else leaf
+    return leaf.astype(np.result_type(dtype, np.complex64) if jnp.iscomplexobj(leaf) else dtype)
+
+
+def _sum_dtype(tree: Any) -> DType:
+    """Float32, unless an array is wider."""
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(tree) if _is_inexact(leaf)]
+    return np.dtype(np.float64) if any(jnp.finfo(t.dtype).bits == 64 for t in types) else F32
 
 
 def _norm_and_unit(op: str, tree: Any, sharded_over: Any) -> tuple[jax.Array, jax.Array]:
-    """The norm of `tree * unit`, and the unit: 1, unless the squares would overflow."""
+    """The norm of `tree * unit`, and the unit: 1, unless squares would overflow or vanish."""
+    dtype = _sum_dtype(tree)
+    shrink, grow, faint = map(dtype.type, UNITS[dtype])
     groups: dict[tuple[MeshAxes, MeshAxes], list[jax.Array]] = collections.defaultdict(list)
     axes_by_leaf = _axes_by_leaf(op, tree, sharded_over)
     for leaf, given in zip(jax.tree.leaves(tree), axes_by_leaf, strict=True):
         if _is_inexact(leaf):
-            size = jnp.abs(_widened(leaf))
+            size = jnp.abs(_widened(leaf, dtype))
             varying = varying_axes(size)
             typed = tuple(a for a in mesh_of(size).axis_names if a in varying)
             summed = typed if given is None else given
             groups[summed, tuple(a for a in typed if a not in summed)].append(size)
 
-    total = jnp.zeros(2, F32)
+    total = jnp.zeros(3, dtype)
     for (summed, equal_over), sizes in groups.items():
-        shrunk = [size * SHRINK.astype(size.dtype) for size in sizes]
-        sums = jnp.stack([_sum_of_squares(sizes), _sum_of_squares(shrunk)])
+        scaled = ([size * unit for size in sizes] for unit in (shrink, grow))
+        sums = jnp.stack([_sum_of_squares(arrays) for arrays in (sizes, *scaled)])
         # The mean of equal copies only mends the type, so that replicated leaves stay so.
         total += lax.pmean(lax.psum(sums, summed), equal_over)
-    overflowed = ~jnp.isfinite(total[0])
-    return jnp.sqrt(jnp.where(overflowed, total[1], total[0])), jnp.where(overflowed, SHRINK, 1)
+    plain, shrunk, grown = total
+    cases = [~jnp.isfinite(plain), plain < faint]
+    unit = jnp.select(cases, [shrink, grow], dtype.type(1))
+    return jnp.sqrt(jnp.select(cases, [shrunk, grown], plain)), unit
 
 
 def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
@@ -128,9 +139,10 @@ def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
         return jnp.sum(x**2, axis=-1 if x.ndim > 1 and x.shape[-1] >= LONG_ROW else None)
 
     by_shape: dict[tuple[int, ...], list[jax.Array]] = collections.defaultdict(list)
-    for part in (partial_sums(x).astype(F32) for x in arrays):
+    for part in map(partial_sums, arrays):
         by_shape[part.shape].append(part)
-    return sum((sum(parts[1:], parts[0]).sum() for parts in by_shape.values()), jnp.float32(0))
+    first, *others = (sum(parts[1:], parts[0]).sum() for parts in by_shape.values())
+    return sum(others, first)
 
 
 def _axes_by_leaf(op: str, tree: Any, sharded_over: Any) -> list[MeshAxes | None]:

@@ -21,7 +21,8 @@ def with_master_weights(
     """Runs `optimizer` in float32, on copies of the parameters that it keeps in its state.
 
     The updates are float32, and `optax.apply_updates` turns the parameters into exactly the rounded
-    copies. So pass `params` to `update`, and wrap the whole optimizer, last of all.
+    copies. So pass `params` to `update`, and wrap the whole optimizer, last of all. Where a
+    parameter was changed from outside, as by loading or clipping it, its copy follows.
 
     Args:
         optimizer: Any Optax transformation.
@@ -60,14 +61,12 @@ def with_master_weights(
                 "with_master_weights: update needs params, to know how they are rounded"
             )
         wide = jax.tree.map(lambda g: g.astype(F32) if _dtype(g) in NARROW else g, updates)
-        steps, inner_state = inner.update(wide, state.inner, state.master, **extra)
-
-        def is_none(node: Any) -> bool:
-            return node is None
+        current = jax.tree.map(_following, state.master, params, is_leaf=_is_none)
+        steps, inner_state = inner.update(wide, state.inner, current, **extra)
 
         structure: Any
-        leaves, structure = jax.tree.flatten(steps, is_leaf=is_none)
-        others = (structure.flatten_up_to(tree) for tree in (state.master, params))
+        leaves, structure = jax.tree.flatten(steps, is_leaf=_is_none)
+        others = (structure.flatten_up_to(tree) for tree in (current, params))
         pairs = list(map(_step, leaves, *others))
         updates, master = (structure.unflatten(pair[i] for pair in pairs) for i in (0, 1))
         return updates, MasterWeightsState(master, inner_state)
@@ -79,6 +78,20 @@ def _dtype(leaf: Any) -> Any:
     return getattr(leaf, "dtype", object)
 
 
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _following(master: Any, param: Any) -> Any:
+    """The master, wherever it still rounds to the parameter. Elsewhere that was set anew."""
+    if master is None or param is None:
+        return master
+    if _dtype(param) not in NARROW:
+        return param
+    given = param.astype(F32)
+    return jnp.where(_rounded(master, param.dtype) == given, master, given)
+
+
 def _copy(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf
 
@@ -86,7 +99,7 @@ def _copy(leaf: Any) -> Any:
 def _step(step: Any, master: Any, param: Any) -> tuple[Any, Any]:
     """The update for one parameter, and its new master."""
     if step is None or _dtype(param) not in FLOATS:
-        return step, master
+        return step, master if _dtype(param) in NARROW else _copy(master)
     if param.dtype == F32:
         return step, param + step
     master, old = master + step, param.astype(F32)

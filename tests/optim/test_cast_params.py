@@ -8,7 +8,7 @@ from reference import BF16, F16, F32
 
 from jaxbf16 import cast_params, prequantize, quantize
 
-ONE = np.ones(2, F32)
+ONE, MATRIX = np.ones(2, F32), np.ones((128, 128), F32)
 
 
 def kept_wide(tree):
@@ -35,18 +35,45 @@ def kept_wide(tree):
     ],
 )
 def test_norm_layers_are_known_by_name(name):
-    assert kept_wide(cast_params({name: {"bias": ONE}, "dense": {"bias": ONE}})) == {f"{name}.bias"}
+    layer = {"weight": ONE, "bias": ONE}
+    assert kept_wide(cast_params({name: layer, "dense": layer})) == {
+        f"{name}.{key}" for key in layer
+    }
 
 
 def test_other_names_are_cast():
     params = {
-        "kiln": ONE,
-        "normal": ONE,
+        "kiln": MATRIX,
+        "normal": MATRIX,
         "scale": {"w": ONE},
-        "upscale": ONE,
-        "a": [{"scale": ONE}],
+        "upscale": MATRIX,
+        "a": [{"scale": MATRIX}],
     }
     assert kept_wide(cast_params(params)) == {"a.0.scale"}
+
+
+@pytest.mark.parametrize(
+    ("path", "shape"),
+    [
+        ("mlp.gate.e_score_correction_bias", (256,)),
+        ("layers.mlp.e_score_correction_bias", (128, 256)),
+        ("mixer.A_log", (5120, 16)),
+        ("mixer.dt_bias", (128, 128)),
+        ("mixer.D", (5120,)),
+        ("ffn.gate.bias", (256,)),
+        ("moe.router.kernel", (1024, 128)),
+        ("rope.freqs_cis", (4096, 64)),
+        ("attention.slopes", (1, 32, 1, 1)),
+        ("thresholds", (61, 256)),
+    ],
+)
+def test_vectors_and_tables_whose_precision_matters_are_spared(path, shape):
+    *modules, name = path.split(".")
+    params = {name: np.full(shape, 7.01, F32), "weight": MATRIX}
+    for module in reversed(modules):
+        params = {module: params}
+    assert path in kept_wide(cast_params(params | {"up": MATRIX}))
+    assert "up" not in kept_wide(cast_params(params | {"up": MATRIX}))
 
 
 def test_norm_layers_are_known_by_class():

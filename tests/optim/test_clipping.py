@@ -62,6 +62,23 @@ def test_huge_finite_gradients_are_clipped(size, max_norm, rng):
     assert_clipped(clipped, tree, max_norm)
 
 
+@pytest.mark.parametrize("size", [1e-36, 1e-25, 1e-19, 1e-10])
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_tiny_gradients_have_their_norm_and_are_clipped(size, dtype):
+    tree = [np.full(100, size, dtype)]
+    norm, clipped = jax.jit(lambda tree: (global_norm(tree), clip(tree, 5 * size)))(tree)
+    assert float(norm) == pytest.approx(exact_norm(tree), rel=1e-6, abs=0)
+    assert_clipped(clipped, tree, 5 * size)
+
+
+@pytest.mark.parametrize(("size", "max_norm"), [(1e60, 1), (1e300, 1), (1e-200, 1e-201)])
+def test_float64_gradients_of_any_size_are_clipped(size, max_norm):
+    with jax.enable_x64():
+        wide, zeros = clip([jnp.array([3 * size, 4 * size]), jnp.zeros(2, BF16)], max_norm)
+    np.testing.assert_allclose(wide, [0.6 * max_norm, 0.8 * max_norm], rtol=1e-12)
+    assert (zeros.dtype, zeros.tolist()) == (BF16, [0, 0])
+
+
 @pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("max_norm", [1.0, np.inf])
 def test_a_non_finite_gradient_makes_every_leaf_nan(poison, max_norm, rng):

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -53,10 +54,33 @@ def test_follows_the_float32_optimizer_and_rounds_it_exactly(rng):
 
 def test_a_step_that_nearly_cancels_a_parameter():
     optimizer, params = with_master_weights(optax.sgd(1.0)), jnp.ones(1, BF16)
-    state = optimizer.init(params)._replace(master=jnp.array([1e-9]))
-    updates, state = optimizer.update(jnp.zeros(1, BF16), state, params)
+    state = optimizer.init(params)._replace(master=jnp.array([1 + 2**-23]))
+    updates, state = optimizer.update(jnp.ones(1, BF16), state, params)
+    assert state.master.tolist() == [2**-23]
     assert updates.dtype == F32
     assert_same_bits(optax.apply_updates(params, updates), state.master.astype(BF16))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+def test_it_follows_parameters_that_were_changed_from_outside(dtype):
+    optimizer = with_master_weights(optax.chain(optax.add_decayed_weights(0.5), optax.sgd(2**-13)))
+    params, step = jnp.ones(2, dtype), stepper(optimizer)
+    params, state = step(params, optimizer.init(params), jnp.zeros(2, dtype))
+    params, state = step(params.at[0].set(5), state, jnp.zeros(2, dtype))
+    # The decay sees the new value, and the other element keeps its small steps.
+    np.testing.assert_allclose(state.master, [5 * (1 - 2**-14), (1 - 2**-14) ** 2], rtol=1e-7)
+    np.testing.assert_array_equal(params, np.asarray(state.master).astype(dtype))
+
+
+def test_the_documented_line_keeps_an_equinox_model_in_bf16():
+    model = eqx.nn.MLP(2, 2, 2, 1, dtype=BF16, key=jax.random.key(0))
+    params, optimizer = eqx.filter(model, eqx.is_inexact_array), with_master_weights(optax.sgd(0.5))
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    model = eqx.combine(
+        optax.apply_updates(eqx.filter(model, eqx.is_inexact_array), updates), model
+    )
+    assert_same_bits(model.layers[0].weight, params.layers[0].weight / 2)
+    assert model(jnp.ones(2, BF16)).dtype == BF16
 
 
 def test_other_leaves_and_arguments_pass_through():
