@@ -18,7 +18,7 @@ WORKSPACE_BYTES = 4 << 20
 
 
 def gemm(stacked: Problem) -> jax.Array:
-    if not _takes_bias(stacked.epilogue):
+    if not _rounds_once(stacked.epilogue):
         return stacked.epilogue(gemm(dataclasses.replace(stacked, epilogue=Epilogue(F32))))
     return _call(*_accepted_pairing(stacked.a, stacked.b), stacked.epilogue, stacked.sm_count)
 
@@ -29,11 +29,17 @@ def takes_as_it_is(stacked: Problem) -> bool:
     (matrices, m, _), n = a.shape, b.shape[1]
     paired = not (a.block == b.block == TILE or a.values.dtype == b.values.dtype == E5M2)
     aligned = m % M_MULTIPLE == n % N_MULTIPLE == 0
-    return matrices == 1 and paired and aligned and _takes_bias(stacked.epilogue)
+    return matrices == 1 and paired and aligned and _rounds_once(stacked.epilogue)
 
 
-def _takes_bias(epilogue: Epilogue) -> bool:
-    """cuBLASLt takes a bias in one dtype only, and a cast would round it."""
+def _rounds_once(epilogue: Epilogue) -> bool:
+    """Whether cuBLASLt's own epilogue would.
+
+    It rounds the product to 16 bits before it adds an accumulator of that dtype. And it takes a
+    bias in one dtype only, to which a cast would round it.
+    """
+    if epilogue.accumulate is not None and epilogue.dtype != F32:
+        return False
     dtype = jnp.float16 if epilogue.dtype == jnp.float16 else jnp.bfloat16
     return epilogue.bias is None or epilogue.bias.dtype == dtype
 
