@@ -11,7 +11,7 @@ import optax
 from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, peak_memory
 from timer import Contender
 
-from jaxbf16 import Recipe, matmul
+from jaxbf16 import Recipe, matmul, monitor
 
 BLOCKS = 4
 
@@ -29,6 +29,14 @@ def block(sizes: Sizes) -> Iterator[Case]:
         jitted(name, functools.partial(forward_and_backward, fn), [(params, x, dy)], flops)
         for name, fn in ways.items()
     ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def monitored(sizes: Sizes) -> Iterator[Case]:
+    [params], x, dy, flops = llama.inputs(sizes)
+    passes = functools.partial(forward_and_backward, WAYS["FP8"])
+    ways: dict[str, Callable[..., Any]] = {"FP8": passes, "under monitor": monitor(passes)}
+    contenders = [jitted(name, fn, [(params, x, dy)], flops) for name, fn in ways.items()]
     yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
 
 

@@ -31,6 +31,7 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "fp8_autocast": models.fp8_training,
     "fp8_decoding": models.decoding,
     "block": steps.block,
+    "monitor": steps.monitored,
     "step": steps.step,
     "clipping": bandwidth.clipping,
 }

@@ -6,6 +6,7 @@ that multiplies by the blocks' weights. Sizes that are not given are chosen to s
     python examples/train_lm.py
     python examples/train_lm.py --text book.txt notes/ --steps 1000
     python examples/train_lm.py --experts
+    python examples/train_lm.py --monitor
     python examples/train_lm.py --mesh 2x2
 
 For several processes, start this in each, with its own --process-id. Processes that share a host
@@ -24,6 +25,7 @@ import jax
 from jax.sharding import Mesh
 from lm.batches import Batches, cut_batches
 from lm.cluster import check_processes_agree, join_cluster
+from lm.health import summarize_health
 from lm.mesh import AUTOMATIC, Shards, choose_shards, make_mesh, parse_mesh, simulate_cpu_devices
 from lm.model import Model, bf16_linear, count_parameters, fp8_linear
 from lm.presets import (
@@ -82,6 +84,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         default=1,
         metavar="N",
         help="add up the gradients of N parts of each batch (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--monitor",
+        action="store_true",
+        help="measure each FP8 operand at each step, which takes time, and show the worst",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the weights and the batches")
     sizes = parser.add_argument_group("sizes (default: chosen for the device and the mesh)")
@@ -160,10 +167,8 @@ def main(argv: list[str] | None = None) -> None:
         shards, device = Shards(*mesh.axis_sizes), jax.local_devices()[0]
         preset = choose_sizes(device, fast_fp8=jaxbf16.capabilities(device).fp8_gemm)
         sizes = override(fit_to_mesh(preset, shards), arguments)
-        check_processes_agree(
-            (shards, sizes, seed, arguments.wgrad, arguments.experts, arguments.microbatches),
-            corpus.text,
-        )
+        options = arguments.wgrad, arguments.experts, arguments.microbatches, arguments.monitor
+        check_processes_agree((shards, sizes, seed, *options), corpus.text)
         model = Model(
             sizes.width,
             sizes.layers,
@@ -192,10 +197,15 @@ def main(argv: list[str] | None = None) -> None:
         if reports:
             print(describe_devices(shards))
             print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
-        runs = [run("bf16", bf16_linear), run("FP8", in_fp8, prepare=prequantize)]
+        runs = [
+            run("bf16", bf16_linear),
+            run("FP8", in_fp8, prepare=prequantize, monitor=arguments.monitor),
+        ]
 
     if reports:
         print(f"\n{summarize(runs)}\n")
+        if health := runs[1].health:
+            print(f"{summarize_health(health)}\n")
         title = f"{corpus.name}\nwidth {model.width}, depth {model.layers}, on {device.device_kind}"
         plot_losses(runs, title).savefig(arguments.plot)
         print(f"Saved the loss curves to {arguments.plot}")

@@ -18,6 +18,8 @@ from jaxbf16._layers.ragged_dot import ragged_dot
 from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.swiglu import swiglu
 from jaxbf16._layers.weights import Prequantized, prequantize
+from jaxbf16._monitor.health import Health
+from jaxbf16._monitor.monitor import monitor
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.gemm.bf16 import bf16_gemm
 from jaxbf16._ops.gemm.fp8 import fp8_gemm
@@ -37,6 +39,7 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 __all__ = [
     "Backend",
     "Capabilities",
+    "Health",
     "Prequantized",
     "Quantized",
     "Recipe",
@@ -56,6 +59,7 @@ __all__ = [
     "global_norm",
     "load_checkpoint",
     "matmul",
+    "monitor",
     "pmean",
     "prequantize",
     "psum",

@@ -9,6 +9,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from lm.health import plot_health
 from lm.training import Run
 
 _FINAL_STEPS = 10
@@ -40,8 +41,13 @@ def check_plot_path(path: Path) -> None:
 
 
 def plot_losses(runs: Sequence[Run], title: str) -> Figure:
-    figure = Figure(figsize=(8, 4.5), dpi=150, layout="constrained")
-    axes = figure.subplots()
+    """Under the losses, a run that was monitored gets a row for its worst operands."""
+    healths = [run.health for run in runs if run.health]
+    figure = Figure(figsize=(8, 4.5 + 3.5 * len(healths)), dpi=150, layout="constrained")
+    top, *rows = figure.subfigures(1 + len(healths), squeeze=False).flat
+    for row, health in zip(rows, healths, strict=True):
+        plot_health(row, health)
+    axes = top.subplots()
     for index, run in enumerate(runs):
         label = (
             f"{run.name}: held-out {run.held_out_loss:.3f}, {run.tokens_per_second:,.0f} tokens/s"

@@ -10,7 +10,9 @@ import optax
 from jax import Array
 from tqdm import tqdm
 
+import jaxbf16
 from lm.batches import Batches
+from lm.health import over_steps
 from lm.model import (
     Linear,
     Model,
@@ -37,6 +39,7 @@ class Run:
     losses: list[float]
     held_out_loss: float
     tokens_per_second: float
+    health: jaxbf16.Health | None = None
 
 
 def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
@@ -87,18 +90,30 @@ def train(
     seed: int,
     prepare: Prepare = to_bf16,
     microbatches: int = 1,
+    monitor: bool = False,
 ) -> Run:
-    """Trains from scratch on the current mesh. The result holds no arrays, so memory is freed."""
+    """Trains from scratch on the current mesh. The result holds no device memory."""
     loss_of = functools.partial(next_byte_loss, model=model, linear=linear)
     optimizer = make_optimizer(model, steps)
+    differentiate = functools.partial(
+        gradients_and_loss, model=model, linear=linear, prepare=prepare, microbatches=microbatches
+    )
 
     @functools.partial(jax.jit, donate_argnames=("params", "state"))
     def update(
         params: Params, state: optax.OptState, batch: Array
-    ) -> tuple[Params, optax.OptState, Array]:
-        gradients, loss = gradients_and_loss(params, batch, model, linear, prepare, microbatches)
+    ) -> tuple[Params, optax.OptState, Array, jaxbf16.Health | None]:
+        if monitor:
+            (gradients, loss), health = jaxbf16.monitor(differentiate)(params, batch)
+        else:
+            (gradients, loss), health = differentiate(params, batch), None
         updates, state = optimizer.update(gradients, state, params)
-        return shard_weights(optax.apply_updates(params, updates)), shard_weights(state), loss
+        return (
+            shard_weights(optax.apply_updates(params, updates)),
+            shard_weights(state),
+            loss,
+            health,
+        )
 
     quiet = jax.process_index() > 0
     with tqdm(
@@ -112,12 +127,14 @@ def train(
         tokens_per_step = batches.training[0, :, 1:].size
         untimed = min(_MOST_UNTIMED_STEPS, steps // 2)
         losses: list[Array] = []
+        healths: list[jaxbf16.Health] = []
         for step, batch in enumerate(batches.cycle(steps)):
             if step == untimed:
                 params["head"].block_until_ready()
                 start = time.perf_counter()
-            params, state, loss = compiled_update(params, state, place_batch(batch))
+            params, state, loss, health = compiled_update(params, state, place_batch(batch))
             losses.append(loss)
+            healths.append(health)
 
             # Waiting for an earlier step paces the bar, and leaves the device work in hand.
             shown = step - _QUEUED_STEPS
@@ -134,7 +151,8 @@ def train(
     evaluate = jax.jit(loss_of)
     held_out = map(place_batch, batches.held_out)
     held_out_loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
-    return Run(name, [float(loss) for loss in losses], float(held_out_loss), speed)
+    course = over_steps(healths) if monitor else None
+    return Run(name, [float(loss) for loss in losses], float(held_out_loss), speed, course)
 
 
 def _is_matmul_weight(params: Params) -> Params:

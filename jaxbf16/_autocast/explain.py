@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
 from tabulate import tabulate
 
 from jaxbf16._autocast.notes import Note
-from jaxbf16._autocast.products import PRODUCTS
 from jaxbf16._core.leaves import is_array
 from jaxbf16._layers.layer import Layer, evaluate
 from jaxbf16._ops.op import Composite, Gemm
@@ -18,7 +17,8 @@ from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import lowering_platform
 from jaxbf16._runtime.capabilities import default_device
 from jaxbf16._runtime.compat import Eqn, Traced
-from jaxbf16._sharding.specs import NO_MESH
+from jaxbf16._sharding.specs import NO_MESH, shard_count
+from jaxbf16._tracing import primitives
 
 HEADERS = ["parameter", "shapes", "precision", "back end", "remark"]
 
@@ -27,7 +27,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     """A table with a row for each matmul of `fn(*args)`. It traces `fn`, and runs nothing.
 
     A row has the weight's path in `params`, the operands' shapes, the precision, the back end on
-    the default device, and why it is not FP8 if it is not. A loop's body is listed once.
+    the default device, and why it is not FP8 if it is not. A loop's body is listed once. The
+    last line gives the share of all their FLOPs that is in FP8.
 
     Args:
         fn: A function from `autocast`, or one that calls such functions.
@@ -36,9 +37,11 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     Returns:
         The table, as text.
 
-    >>> fn = jaxbf16.autocast(lambda params, x: x @ params["head"], fp8=jaxbf16.Recipe())
-    >>> print(explain(fn, {"head": jnp.ones((4, 8))}, jnp.ones((2, 4))).splitlines()[-1])
-    head         [2, 4] x [4, 8]  bfloat16     xla         the weight is skipped
+    >>> fn = jaxbf16.autocast(lambda p, x: x @ p["up"] @ p["head"], fp8=jaxbf16.Recipe())
+    >>> params = {"up": jnp.ones((128, 384)), "head": jnp.ones((384, 128))}
+    >>> print(*explain(fn, params, jnp.ones((2, 128))).splitlines()[-2:], sep="\\n")
+    head         [2, 384] x [384, 128]  bfloat16     xla         the weight is skipped
+    FP8 does 50.0% of the FLOPs in these products.
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {type(fn).__name__}")
@@ -52,8 +55,11 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
         result = fn(*structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
         return list(filter(is_array, jax.tree.leaves(result)))
 
-    products = _products_in(jax.make_jaxpr(on_arrays)(arrays), None)
-    return tabulate([product.row() for product in products], HEADERS, disable_numparse=True)
+    products = list(_products_in(jax.make_jaxpr(on_arrays)(arrays), ()))
+    table = tabulate([product.row() for product in products], HEADERS, disable_numparse=True)
+    in_fp8 = sum(product.flops for product in products if product.precision == "FP8")
+    share = in_fp8 / max(sum(product.flops for product in products), 1)
+    return f"{table}\nFP8 does {share:.1%} of the FLOPs in these products."
 
 
 class _Product(NamedTuple):
@@ -61,31 +67,63 @@ class _Product(NamedTuple):
     shapes: str
     precision: str
     backend: str
+    flops: int
 
     def row(self) -> list[str]:
-        path, remark = self.note or ("", "")
+        path, layers, remark = self.note or Note("")
         if self.precision != "FP8" and not remark:
             remark = "the recipe says so" if self.note else "it is outside autocast"
-        return [path, self.shapes, self.precision, self.backend, remark]
+        return [path + layers, self.shapes, self.precision, self.backend, remark]
 
 
-def _products_in(traced: Traced, outer: Note | None) -> Iterator[_Product]:
+def _products_in(traced: Traced, outer: tuple[str, ...]) -> Iterator[_Product]:
     for eqn in compat.opened(traced).eqns:
-        note, op = Note.on(eqn) or outer, eqn.params.get("op")
+        scopes, op = outer + primitives.scopes_of(eqn), eqn.params.get("op")
+        note, name = Note.among(scopes), eqn.primitive.name
         if isinstance(eqn.params.get("layer"), Layer) or isinstance(op, Composite):
-            parts = list(_products_in(_parts_of(eqn), note))
+            parts = list(_products_in(_parts_of(eqn), scopes))
             # A lone product is shown with the shapes that the user gave it.
             yield from [parts[0]._replace(shapes=_shapes(eqn))] if len(parts) == 1 else parts
         elif isinstance(op, Gemm):
             types, platform = _plain_types(eqn), lowering_platform(default_device())
             with jax.sharding.use_abstract_mesh(NO_MESH):
                 backend = op.on_platform(platform).choose_backend(*types)
-            yield _Product(note, _shapes(eqn), op.precision(*types), backend)
-        elif eqn.primitive.name in PRODUCTS:
-            yield _Product(note, _shapes(eqn), str(eqn.invars[0].aval.dtype), "xla")
+            yield _Product(note, _shapes(eqn), op.precision(*types), backend, op.flops(*types))
+        elif name in primitives.PRODUCTS:
+            dtype = str(eqn.invars[0].aval.dtype)
+            yield _Product(note, _shapes(eqn), dtype, "xla", _flops(eqn))
+        elif name == "ffi_call" and note:  # It was given a weight, and its work cannot be counted.
+            shapes = ", ".join(str(list(atom.aval.shape)) for atom in eqn.invars)
+            yield _Product(note, shapes, "unknown", eqn.params["target_name"], 0)
         else:
-            for inner in jaxprs_in_params(eqn.params):
-                yield from _products_in(inner, note)
+            for inner in primitives.programs_in(eqn):
+                for product in _products_in(inner, scopes):
+                    runs_on = "pallas" if name == "pallas_call" else product.backend
+                    yield product._replace(backend=runs_on, flops=product.flops * _repeats(eqn))
+
+
+def _flops(eqn: Eqn) -> int:
+    """Of one of JAX's products."""
+    lhs, rhs, out = (atom.aval for atom in (*eqn.invars[:2], *eqn.outvars))
+    if eqn.primitive.name == "conv_general_dilated":
+        features = rhs.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+        return 2 * out.size * rhs.size // max(features, 1)
+    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    (_, contracted), (_, batch) = (
+        ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+    )
+    shared = (*contracted, *batch, *(ragged.rhs_group_dimensions if ragged else ()))
+    return 2 * lhs.size * math.prod(n for axis, n in enumerate(rhs.shape) if axis not in shared)
+
+
+def _repeats(eqn: Eqn) -> int:
+    """How often its program runs. A `while` counts once, and so does each branch."""
+    name, params = eqn.primitive.name, eqn.params
+    if name == "shard_map":
+        return shard_count(params["mesh"], params["newly_manual_axes"])
+    if name == "pallas_call":
+        return math.prod(size for size in params["grid_mapping"].grid if isinstance(size, int))
+    return params["length"] if name == "scan" else 1
 
 
 def _parts_of(eqn: Eqn) -> Traced:

@@ -1,17 +1,19 @@
 """Matmuls with a weight, in FP8, under `autocast`."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxbf16._autocast.values import Value, as_declared
+from jaxbf16._autocast.values import Leaf, Stored, Value
 from jaxbf16._core.dtypes import DType
-from jaxbf16._core.quantized import Quantized
 from jaxbf16._layers.dot_general import contract
 from jaxbf16._layers.ragged_dot import ragged_dot
 from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.weights import Prequantized, Weight
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._sharding.specs import as_partition_spec, is_reduced, spec_of
 
@@ -20,21 +22,20 @@ REQUANTIZED = "its stored blocks do not fit this use, so it is quantized again"
 
 def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
     """Which operand is the weight: a parameter that has an axis to contract and one to keep."""
+
+    def rank(side: int) -> tuple[bool, bool]:
+        leaf = values[side].leaf
+        return values[side].stored is not None, leaf is not None and not leaf.altered
+
     sides = (1, 0) if eqn.primitive.name == "dot_general" else (1,)
     candidates = [i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1]
-    return max(candidates, key=lambda i: values[i].stored is not None, default=None)
+    return max(candidates, key=rank, default=None)
 
 
-def obstacle(eqn: Eqn, weight: Value | None, recipe: Recipe | None) -> str:
-    """Why a product stays in 16 bits, or nothing."""
+def obstacle(eqn: Eqn) -> str:
+    """Why no FP8 layer computes this product, or nothing."""
     if eqn.primitive.name == "conv_general_dilated":
         return "it is a convolution"
-    if recipe is None:
-        return "autocast has no fp8 recipe"
-    if weight is None or weight.leaf is None:
-        return "no operand is a matrix from params"
-    if weight.leaf.skipped:
-        return "the weight is skipped"
     if any(is_reduced(v.aval) for v in eqn.invars + eqn.outvars):
         return "an array is typed as reduced or unreduced"
     if eqn.primitive.name == "ragged_dot_general" and _contracted_in_ragged_dot(eqn) is None:
@@ -42,14 +43,28 @@ def obstacle(eqn: Eqn, weight: Value | None, recipe: Recipe | None) -> str:
     return ""
 
 
-def weight_of(eqn: Eqn, side: int, weight: Value) -> jax.Array | Quantized:
-    if weight.stored is None:
-        return weight.array
+def matrix_shape(eqn: Eqn, side: int, leaf: Leaf) -> tuple[int, int]:
+    """The weight's contracted size and its other one, as they were before any `shard_map`."""
+    shape = [size * dict(leaf.cuts).get(size, 1) for size in eqn.invars[side].aval.shape]
+    if eqn.primitive.name == "ragged_dot_general":
+        return shape[1], shape[2]
+    contracted, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
+    free = [axis for axis in range(len(shape)) if axis not in (*contracted, *batch)]
+    return math.prod(shape[i] for i in contracted), math.prod(shape[i] for i in free)
+
+
+def stored_form(weight: Value) -> Stored | None:
+    if isinstance(weight.stored, Prequantized):  # Its gradient goes back through the array.
+        return dataclasses.replace(weight.stored, _source=weight.array)
+    return weight.stored
+
+
+def weight_of(eqn: Eqn, side: int, weight: Value) -> Weight:
     if eqn.primitive.name == "dot_general":
         contracted, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
-        if len(contracted) != 1 or sorted(batch) != list(range(len(weight.stored.shape) - 2)):
+        if len(contracted) != 1 or sorted(batch) != list(range(weight.array.ndim - 2)):
             return weight.array
-    return weight.stored
+    return stored_form(weight) or weight.array
 
 
 def product(
@@ -70,19 +85,6 @@ def product(
     sharding = _wanted(eqn, tuple(spec[axis] for axis in order))
     y = contract("autocast", x, w, (contracted, batch), dtype, sharding, recipe)
     return y.transpose(np.argsort(order).tolist())
-
-
-def rebound(eqn: Eqn, values: Sequence[Value]) -> list[jax.Array]:
-    """One of our own layers, to which the model gave a `Quantized` parameter as an array."""
-    layer, structure = eqn.params["layer"], eqn.params["structure"]
-    operands, known = (
-        list(structure.unflatten(as_declared(values, eqn.invars))),
-        structure.unflatten(values),
-    )
-    for i in layer.weight_positions:
-        if isinstance(known[i], Value) and known[i].stored:
-            operands[i] = known[i].stored
-    return layer(*operands)
 
 
 def _wanted(eqn: Eqn, spec: Any) -> Any:

@@ -1,40 +1,46 @@
 """Evaluates a traced program under the policy, inside its loops, branches and custom rules too."""
 
 import dataclasses
-import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
 
-from jaxbf16._autocast import policy, stored
-from jaxbf16._autocast.custom_derivatives import in_custom_jvp, in_custom_vjp
-from jaxbf16._autocast.forwarding import handed_on
-from jaxbf16._autocast.values import (
-    Origin,
-    Precision,
-    Value,
-    arrays_of,
-    as_declared,
-    decoded,
-    refilled,
-    run_as_declared,
-    through,
-)
-from jaxbf16._core.dtypes import F32
-from jaxbf16._core.quantized import whole_block_counts
-from jaxbf16._ops.gemm.bf16 import Bf16Gemm
-from jaxbf16._ops.gemm.weight import WeightGemm
+from jaxbf16._autocast import calls, custom_rules, loops, needs, opaque, policy
+from jaxbf16._autocast.findings import Finding, Findings
+from jaxbf16._autocast.needs import Need, Needs
+from jaxbf16._autocast.products import product
+from jaxbf16._autocast.rules import Precision
+from jaxbf16._autocast.values import Facts, Value
+from jaxbf16._core.dtypes import NARROW
+from jaxbf16._layers.layer import Layer
 from jaxbf16._runtime import compat
-from jaxbf16._runtime.compat import Eqn, Traced
-from jaxbf16._sharding.specs import as_spec, shard_count
+from jaxbf16._runtime.compat import Atom, Eqn, Traced
+from jaxbf16._tracing import primitives, rebinding
+from jaxbf16._tracing.primitives import variables
 
 Values = list[Value]
+
+# Each takes the interpreter, the equation, its operands and the needs of its results.
+HIGHER_ORDER: dict[str, Callable[["Interpreter", Eqn, Values, Needs], Values]] = {
+    "jit": calls.in_jit,
+    "closed_call": calls.inlined,
+    "composite": calls.in_composite,
+    "xla_metadata_call": calls.in_metadata_call,
+    "checkpoint": calls.in_checkpoint,
+    "shard_map": calls.in_shard_map,
+    "scan": loops.in_scan,
+    "while": loops.in_while,
+    "cond": loops.in_cond,
+    "custom_jvp_call": custom_rules.in_custom_jvp,
+    "custom_vjp_call": custom_rules.in_custom_vjp,
+    "custom_vmap_call": custom_rules.in_custom_vmap,
+}
+COMPILED = {"jit", "checkpoint", "shard_map", "scan", "while", "cond"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,232 +53,110 @@ class Interpreter:
 
     precision: Precision
     recomputes: bool = True
+    found: set[Finding] = dataclasses.field(default_factory=set, compare=False)
 
-    def run(self, traced: Traced, values: Sequence[Value]) -> Values:
+    def keeping_all(self) -> "Interpreter":
+        return dataclasses.replace(self, recomputes=False)
+
+    def run(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
         jaxpr = compat.opened(traced)
-        constants = map(Value.given, getattr(traced, "consts", ()))
-        scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *values], strict=True))
-        last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
-        last_use |= dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns))
+        uses = Counter(v for eqn in jaxpr.eqns for v in variables(eqn.invars))
+        scope = _Scope(needs.in_program(traced, of_results), uses)
+        scope.write(jaxpr.constvars, list(map(Value, getattr(traced, "consts", ()))))
+        scope.write(jaxpr.invars, values)
+        last_use = primitives.last_uses(jaxpr)
 
         done = 0
         for cheap, group in itertools.groupby(jaxpr.eqns, _is_cheap):
             eqns = list(group)
             done += len(eqns)
-            only_moves = all(eqn.primitive.name in policy.MOVING for eqn in eqns)
+            only_moves = all(eqn.primitive.name in primitives.MOVES for eqn in eqns)
             if cheap and self.recomputes and not only_moves:
                 kept = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) >= done]
-                scope.update(zip(kept, self._recomputed(eqns, scope, kept), strict=True))
+                scope.write(kept, self._recomputed(eqns, scope, kept))
             else:
                 self._evaluate(eqns, scope)
-            scope = {v: value for v, value in scope.items() if last_use.get(v, -1) >= done}
-        return [_read(scope, atom) for atom in jaxpr.outvars]
+            scope.values = {v: x for v, x in scope.values.items() if last_use.get(v, -1) >= done}
+        return list(map(scope.read, jaxpr.outvars))
 
-    def _evaluate(self, eqns: Sequence[Eqn], scope: dict[Any, Value]) -> None:
+    def _evaluate(self, eqns: Sequence[Eqn], scope: "_Scope") -> None:
         for eqn in eqns:
-            values = [_read(scope, atom) for atom in eqn.invars]
-            source = eqn.source_info
-            names = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
-                if rule := getattr(self, f"_in_{eqn.primitive.name}", None):
-                    results = rule(eqn, values)
-                    if eqn.primitive.name in ("scan", "while", "cond"):
-                        results = _replaced(results, _weights_handed_on(eqn, values, len(results)))
-                else:
-                    results = policy.apply(eqn, values, self.precision)
-            scope.update(zip(eqn.outvars, results, strict=True))
+            of_results = tuple(scope.needs.get(v, Need.NONE) for v in eqn.outvars)
+            values = list(map(scope.read, eqn.invars))
+            with rebinding.in_place_of(eqn):
+                scope.write(eqn.outvars, self._apply(eqn, values, of_results))
 
-    def _recomputed(self, eqns: Sequence[Eqn], scope: dict[Any, Value], kept: list[Any]) -> Values:
-        used = dict.fromkeys(v for eqn in eqns for v in _variables(eqn.invars) if v in scope)
+    def _apply(self, eqn: Eqn, values: Values, of_results: Needs) -> Values:
+        kind = compat.kind_of(eqn)
+        if kind in COMPILED:
+            context = self.precision, self.recomputes, of_results
+            results, findings = rebinding.compiled_once(_with_findings, context, eqn, values)
+            self.found.update(findings.found)
+            return results
+        if kind in HIGHER_ORDER:
+            return HIGHER_ORDER[kind](self, eqn, values, of_results)
+        if kind in primitives.PRODUCTS:
+            return [product(eqn, values, of_results[0], self.precision, self.found)]
+        if isinstance(eqn.params.get("layer"), Layer):
+            return opaque.our_layer(eqn, values, self.precision, self.found)
+        if opaque.is_out_of_reach(eqn):
+            return opaque.out_of_reach(eqn, values, self.precision, self.found)
+        return policy.apply(eqn, values)
 
-        def body(values: Values) -> Values:
-            inner = dict(zip(used, values, strict=True))
-            dataclasses.replace(self, recomputes=False)._evaluate(eqns, inner)
-            return [inner[v] for v in kept]
+    def _recomputed(self, eqns: Sequence[Eqn], scope: "_Scope", kept: list[Atom]) -> Values:
+        uses = Counter(v for eqn in eqns for v in variables(eqn.invars))
+        used = [v for v in uses if v in scope.values]
 
-        checkpoint = functools.partial(jax.checkpoint, prevent_cse=False)
-        return through(checkpoint, body, [scope[v] for v in used])
+        def stretch(values: Values) -> Values:
+            inner = _Scope(scope.needs, uses, dict(zip(used, values, strict=True)))
+            self.keeping_all()._evaluate(eqns, inner)
+            return [inner.values[v] for v in kept]
 
-    # The rule for a higher-order primitive is the method `_in_` and its name.
-
-    def _in_jit(self, eqn: Eqn, values: Values) -> Values:
-        def constrained(value: Value, sharding: Any) -> Value:
-            if not isinstance(sharding, jax.sharding.Sharding):
-                return value
-            explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
-            place = jax.reshard if explicit else lax.with_sharding_constraint
-            array = place(value.array, sharding)
-            return value.holding(array, stored.placed_like(value.stored, array))
-
-        values = list(map(constrained, values, eqn.params["in_shardings"]))
-        results = self.run(eqn.params["jaxpr"], values)
-        return list(map(constrained, results, eqn.params["out_shardings"]))
-
-    def _in_closed_call(self, eqn: Eqn, values: Values) -> Values:
-        return self.run(eqn.params["call_jaxpr"], values)
-
-    def _in_remat2(self, eqn: Eqn, values: Values) -> Values:
-        params = eqn.params
-
-        def saves(primitive: Any, *avals: Any, **own: Any) -> Any:
-            saved = params["policy"](primitive, *avals, **own)
-            if primitive not in (Bf16Gemm.primitive, WeightGemm.primitive) or saved is True:
-                return saved
-            # To the program's policy, this is still its dot_general.
-            op = own["op"]
-            numbers = op.dimension_numbers if isinstance(op, Bf16Gemm) else _numbers(avals[-2])
-            return params["policy"](lax.dot_general_p, *avals, dimension_numbers=numbers)
-
-        def checkpoint(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-            return functools.partial(compat.rebind_checkpoint, eqn, fn, params["policy"] and saves)
-
-        # The program's own policy decides what is kept in there.
-        inside = dataclasses.replace(self, recomputes=False)
-        return through(checkpoint, functools.partial(inside.run, params["jaxpr"]), values)
-
-    def _in_shard_map(self, eqn: Eqn, values: Values) -> Values:
-        params, specs = eqn.params, eqn.params["in_specs"]
-        values = [
-            _in_whole_blocks(*pair, params["mesh"]) for pair in zip(values, specs, strict=True)
-        ]
-        of_stored = [
-            spec for v, spec in zip(values, specs, strict=True) for _ in jax.tree.leaves(v.stored)
-        ]
-
-        def mapped(fn: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-            return jax.shard_map(
-                fn,
-                mesh=params["mesh"],
-                in_specs=(*specs, *of_stored),
-                out_specs=list(params["out_specs"]),
-                axis_names=params["newly_manual_axes"],
-                check_vma=params["check_vma"],
-            )
-
-        if params["check_vma"]:
-            return through(mapped, lambda own: decoded(self.run(params["jaxpr"], own)), values)
-
-        # Unchecked, shard_map adds gradients up in their own dtype.
-        def body(wide: Values) -> Values:
-            return decoded(self.run(params["jaxpr"], _narrowed_like(values, wide)))
-
-        return through(mapped, body, _widened(values))
-
-    def _in_scan(self, eqn: Eqn, values: Values) -> Values:
-        traced, (start, stop) = eqn.params["jaxpr"], compat.scan_carry_range(eqn)
-        fixed, unchanged = values[:start], _weights_handed_on(eqn, values, stop - start)
-        xs = [
-            x.holding(x.array) if x.stored and len(x.stored.shape) == 2 else x
-            for x in values[stop:]
-        ]
-        carried = eqn.invars[start:stop]
-
-        def step(carry: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-            narrow = _narrowed_like([*fixed, *unchanged.values()], wide)
-            weights = dict(zip(unchanged, narrow[start:], strict=True))
-            inputs = narrow[:start] + _replaced(list(map(Value, carry)), weights)
-            results = self.run(traced, inputs + refilled(xs, slices))
-            ys = [result.array for result in results[len(carry) :]]
-            return as_declared(results[: len(carry)], carried), ys
-
-        # The gradients of fixed operands are added up over the steps.
-        wide = _widened([*fixed, *unchanged.values()])
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        initial = as_declared(values[start:stop], carried)
-        carry, ys = lax.scan(step, initial, arrays_of(xs), **options)
-        return list(map(Value, carry + ys))
-
-    def _in_while(self, eqn: Eqn, values: Values) -> Values:
-        params = eqn.params
-        middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        unchanged = _weights_handed_on(eqn, values, len(eqn.outvars))
-
-        def run(traced: Traced, fixed: Values, carry: list[Any]) -> list[Any]:
-            inputs = fixed + _replaced(list(map(Value, carry)), unchanged)
-            return run_as_declared(self.run, traced, inputs, *arrays_of(inputs))
-
-        carry = lax.while_loop(
-            lambda carry: run(params["cond_jaxpr"], values[:middle], carry)[0],
-            lambda carry: run(params["body_jaxpr"], values[middle:start], carry),
-            as_declared(values[start:], eqn.invars[start:]),
-        )
-        return list(map(Value, carry))
-
-    def _in_cond(self, eqn: Eqn, values: Values) -> Values:
-        arrays = arrays_of(values)
-        branches = tuple(
-            jax.make_jaxpr(functools.partial(run_as_declared, self.run, branch, values[1:]))(
-                *arrays[1:]
-            )
-            for branch in eqn.params["branches"]
-        )
-        return list(map(Value, policy.bind(eqn, arrays, branches=branches)))
-
-    def _in_custom_jvp_call(self, eqn: Eqn, values: Values) -> Values:
-        return in_custom_jvp(self.run, eqn, decoded(values))
-
-    def _in_custom_vjp_call(self, eqn: Eqn, values: Values) -> Values:
-        return in_custom_vjp(self.run, eqn, decoded(values))
+        return jax.checkpoint(stretch, prevent_cse=False)(list(map(scope.read, used)))
 
 
-def _weights_handed_on(eqn: Eqn, values: Values, count: int) -> dict[int, Value]:
-    """Those among the first `count` results. A loop that carries a weight has not changed it."""
-    if not any(value.leaf for value in values):
-        return {}
-    operands = {result: handed_on(eqn, result) for result in range(count)}
-    return {result: values[i] for result, i in operands.items() if i is not None and values[i].leaf}
+@dataclasses.dataclass
+class _Scope:
+    needs: dict[Atom, Need]
+    uses: Counter[Atom]
+    values: dict[Atom, Value] = dataclasses.field(default_factory=dict)
+
+    def write(self, atoms: Sequence[Atom], values: Sequence[Value]) -> None:
+        for atom, value in zip(atoms, values, strict=True):
+            # Marked on the weight, a role holds for the products of a gradient that `fn` takes.
+            role = value.leaf and self.needs.get(atom, Need.NONE) & needs.ROLES
+            self.values[atom] = value.changing_leaf(role=role) if role else value
+
+    def read(self, atom: Atom) -> Value:
+        if isinstance(atom, Literal):
+            return _literal(atom.val)
+        value = self.values[atom]
+        # The sum of two gradients is rounded once in any case.
+        is_shared = self.uses[atom] > 2 and value.is_float and value.dtype in NARROW
+        return value.for_one_use() if is_shared else value
 
 
-def _replaced(values: Values, changes: dict[int, Value]) -> Values:
-    return [changes.get(i, value) for i, value in enumerate(values)]
+def _with_findings(
+    context: tuple[Precision, bool, Needs], eqn: Eqn, values: Values
+) -> tuple[Values, Findings]:
+    precision, recomputes, of_results = context
+    own = Interpreter(precision, recomputes)
+    results = HIGHER_ORDER[compat.kind_of(eqn)](own, eqn, values, of_results)
+    return results, Findings(frozenset(own.found))
 
 
-def _numbers(w: Any) -> Any:
-    """Policies read only the batch axes of a product."""
-    batch = tuple(range(w.ndim - 2))
-    return ((), ()), (batch, batch)
-
-
-def _in_whole_blocks(value: Value, spec: Any, mesh: Any) -> Value:
-    """Keeps a stored weight if its scales can be sharded as its values are."""
-    if value.stored is None:
-        return value
-    shape = value.stored.shape
-    counts = [shard_count(mesh, axes) for axes in as_spec(spec, len(shape))[-2:]]
-    whole = all(n in whole_block_counts(size) for n, size in zip(counts, shape[-2:], strict=True))
-    return value.holding(
-        value.array, stored.placed_like(value.stored, value.array) if whole else None
-    )
-
-
-def _widened(values: Sequence[Value]) -> Values:
-    return [value.recast(value.to(F32)) for value in values]
-
-
-def _narrowed_like(originals: Sequence[Value], wide: Sequence[Value]) -> Values:
-    return [new.recast(new.to(old.dtype)) for old, new in zip(originals, wide, strict=True)]
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def _read(scope: dict[Any, Value], atom: Any) -> Value:
-    if not isinstance(atom, Literal):
-        return scope[atom]
+def _literal(value: Any) -> Value:
     is_number = (
-        np.ndim(atom.val) == 0
-        and np.isrealobj(atom.val)
-        and jax.typeof(atom.val).dtype != jax.dtypes.float0
+        np.ndim(value) == 0 and np.isrealobj(value) and jax.typeof(value).dtype != jax.dtypes.float0
     )
-    return Value(atom.val, Origin.SCALAR, float(atom.val)) if is_number else Value(atom.val)
+    return (
+        Value(value, facts=Facts(uniform=True, constant=float(value)))
+        if is_number
+        else Value(value)
+    )
 
 
 def _is_cheap(eqn: Eqn) -> bool:
-    if eqn.primitive.name not in ("jit", "custom_jvp_call"):
-        return eqn.primitive.name in policy.CHEAP
-    return all(
-        _is_cheap(inner)
-        for jaxpr in jaxprs_in_params(eqn.params)
-        for inner in compat.opened(jaxpr).eqns
-    )
+    if compat.kind_of(eqn) not in ("jit", "custom_jvp_call"):
+        return eqn.primitive.name in primitives.CHEAP
+    return all(map(_is_cheap, compat.opened(compat.body_of(eqn)).eqns))

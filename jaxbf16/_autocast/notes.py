@@ -1,24 +1,26 @@
 """What `autocast` decided of a product, in a named scope: there `explain` and profilers find it."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
 
-from jaxbf16._runtime.compat import Eqn
-
 PREFIX = "autocast: "
 
 
 class Note(NamedTuple):
+    """`layers` is the end of the path for a run of scanned layers, such as "[1:31]"."""
+
     path: str
-    remark: str
+    layers: str = ""
+    remark: str = ""
 
     def scope(self) -> AbstractContextManager[None]:
-        return jax.named_scope(f"{PREFIX}{self.path};{self.remark}")
+        return jax.named_scope(f"{PREFIX}{self.path};{self.layers};{self.remark.replace(';', ',')}")
 
     @classmethod
-    def on(cls, eqn: Eqn) -> "Note | None":
-        names = [entry.name for entry in eqn.source_info.name_stack.stack]
-        found = [name.removeprefix(PREFIX) for name in names if name.startswith(PREFIX)]
-        return cls(*found[-1].rsplit(";", 1)) if found else None
+    def among(cls, scopes: Sequence[str]) -> "Note | None":
+        """The innermost one."""
+        found = [name.removeprefix(PREFIX) for name in scopes if name.startswith(PREFIX)]
+        return cls(*found[-1].rsplit(";", 2)) if found else None

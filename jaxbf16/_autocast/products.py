@@ -1,71 +1,93 @@
-"""Matmuls and convolutions under `autocast`."""
+"""Matmuls and convolutions under `autocast`: the precision of each, and those that are 16 bits."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-from jaxbf16._autocast import fp8
+from jaxbf16._autocast import fp8, needs
+from jaxbf16._autocast.findings import Finding, Kind
+from jaxbf16._autocast.needs import Need
 from jaxbf16._autocast.notes import Note
-from jaxbf16._autocast.values import Origin, Precision, Value, as_declared
+from jaxbf16._autocast.rules import Precision, Rule
+from jaxbf16._autocast.values import Leaf, Value, as_declared
 from jaxbf16._core.dtypes import F32, FLOATS, NARROW, DType
-from jaxbf16._core.quantized import Quantized
+from jaxbf16._core.quantized import BLOCK
+from jaxbf16._core.weight_names import may_be_router
+from jaxbf16._layers.recipe import Recipe
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
 from jaxbf16._ops.op import Output
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._sharding.plan import numbered
 from jaxbf16._sharding.specs import is_partitioned, is_reduced, mesh_of, spec_of
 
-PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+ALTERED = "arithmetic was done on the weight"
 
 
-def product(eqn: Eqn, values: Sequence[Value], precision: Precision) -> Value:
+class Choice(NamedTuple):
+    """How a product runs.
+
+    Attributes:
+        dtype: That of its operands, or of the activation before it is quantized.
+        remark: Why it is not in FP8.
+        exact: Whether float32 operands are kept from the device's TF32 too.
+    """
+
+    dtype: DType
+    recipe: Recipe | None = None
+    remark: str = ""
+    exact: bool = False
+
+
+def product(
+    eqn: Eqn, values: Sequence[Value], need: Need, precision: Precision, found: set[Finding]
+) -> Value:
     side = fp8.weight_side(eqn, values)
-    weight = None if side is None else values[side]
-    leaf = weight.leaf if weight else None
-    path = leaf.path if leaf else ""
-    if why := _why_left_alone(eqn, values):
-        with Note(path, why).scope():
+    leaf = None if side is None else values[side].leaf
+    rule = leaf and _rule_for(leaf, precision, found)
+    note = note_on(leaf, precision)
+    if why := why_left_alone(eqn):
+        found.add(Finding(Kind.NOT_FP8, why))
+        with note._replace(remark=why).scope():
             return Value(eqn.primitive.bind(*as_declared(values, eqn.invars), **eqn.params))
 
-    # A program that asks for float32 from 16-bit operands has chosen that.
-    out = eqn.outvars[0].aval
-    chose_wide = out.dtype == F32 and all(v.aval.dtype in NARROW for v in eqn.invars[:2])
-    dtype, out_dtype = precision.dtype, F32 if chose_wide else precision.dtype
-    if why := fp8.obstacle(eqn, weight, precision.fp8):
-        with Note(path, why).scope():
-            return Value(_in_16_bits(eqn, values, dtype, out_dtype), Origin.PRODUCT)
+    choice = _by_rule(eqn, rule) if rule else _by_default(eqn, side, leaf, need, precision)
+    out_dtype = F32 if _has_wide_result(eqn, need, choice) else choice.dtype
+    found.add(Finding(Kind.FP8) if choice.recipe else Finding(Kind.NOT_FP8, choice.remark))
+    if choice.remark == ALTERED:
+        text = (
+            f"{note.path or 'a weight'} stays out of FP8, because {ALTERED}. Give it a rule, with "
+            "a Recipe or a dtype, or pass the result to jaxbf16.matmul."
+        )
+        found.add(Finding(Kind.WARNING, text))
+    if choice.recipe is None:
+        with note._replace(remark=choice.remark).scope():
+            return Value(_unquantized(eqn, values, choice, out_dtype))
 
     assert side is not None
-    assert precision.fp8
-    x, w = _rounded(values[1 - side], dtype), fp8.weight_of(eqn, side, values[side])
+    x, w = values[1 - side].to(choice.dtype), fp8.weight_of(eqn, side, values[side])
     rest = [value.array for value in values[2:]]
-    again = leaf and leaf.quantized and not isinstance(w, Quantized)
-    with Note(path, fp8.REQUANTIZED if again else "").scope():
-        return Value(fp8.product(eqn, side, x, w, rest, out_dtype, precision.fp8), Origin.PRODUCT)
+    again = leaf and leaf.quantized and w is values[side].array
+    with note._replace(remark=fp8.REQUANTIZED if again else "").scope():
+        return Value(fp8.product(eqn, side, x, w, rest, out_dtype, choice.recipe))
 
 
-def _in_16_bits(eqn: Eqn, values: Sequence[Value], dtype: DType, out_dtype: DType) -> jax.Array:
-    (lhs, rhs, *rest), out = values, eqn.outvars[0].aval
-    a, b = _rounded(lhs, dtype), _rounded(rhs, dtype)
-
-    # XLA would add the parts of a sharded contraction, a gradient's too, in the result's dtype.
-    if Output(dtype).safe_sum and is_partitioned(mesh_of(a, b)):
-        if eqn.primitive.name == "dot_general" and not any(
-            is_reduced(v.aval) for v in eqn.invars + eqn.outvars
-        ):
-            labels = _labels(a.ndim, b.ndim, eqn.params["dimension_numbers"])
-            return Bf16Gemm("xla", Output(out_dtype, spec_of(out)), *labels)(a, b)[0]
-        a, b = a.astype(F32), b.astype(F32)
-        out_dtype = F32 if is_reduced(out) else out_dtype  # Its sum is still to come.
-    params = eqn.params | {"preferred_element_type": F32 if a.dtype == F32 else out_dtype}
-    return eqn.primitive.bind(a, b, *(v.array for v in rest), **params).astype(out_dtype)
+def note_on(leaf: Leaf | None, precision: Precision) -> Note:
+    """Names the weight, with its layers of a scan if a rule tells those apart."""
+    if leaf is None:
+        return Note("")
+    runs = leaf.layers if any(rule.reads_layers for rule in precision.rules) else ()
+    layers = (f"[{run.start}]" if len(run) == 1 else f"[{run.start}:{run.stop}]" for run in runs)
+    return Note(leaf.path, "".join(layers))
 
 
-def _why_left_alone(eqn: Eqn, values: Sequence[Value]) -> str:
-    if not (values[0].is_float and values[1].is_float and eqn.outvars[0].aval.dtype in FLOATS):
+def why_left_alone(eqn: Eqn) -> str:
+    """Why a product runs as it is written, whatever `autocast` was asked for, or nothing."""
+    if any(atom.aval.dtype not in FLOATS for atom in (*eqn.invars[:2], *eqn.outvars)):
         return "its dtypes are not bfloat16, float16 or float32"
     precision = eqn.params["precision"]
     if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
@@ -82,12 +104,121 @@ def _why_left_alone(eqn: Eqn, values: Sequence[Value]) -> str:
     return "it has nothing to sum" if isinstance(size, int) and size <= 1 else ""
 
 
-def _rounded(value: Value, dtype: DType) -> jax.Array:
-    if value.origin is Origin.PARAMETER:  # Cast for each use, so that its gradients add in float32.
-        return value.to(dtype)
-    if value.rounded is None:
-        value.rounded = value.to(dtype)
-    return value.rounded
+def _rule_for(leaf: Leaf, precision: Precision, found: set[Finding]) -> Rule | None:
+    rules = precision.rules_for(leaf)
+    matched = [rule for rule in precision.rules if rule in rules]
+    found.update(Finding(Kind.RULE, rule.pattern.pattern) for rule in matched)
+    if len({rule and rule[1:] for rule in rules}) > 1:
+        text = (
+            f"{leaf.path} are joined into one weight, so all follow the rule "
+            f"{matched[0].pattern.pattern!r}. Keep them apart, or stack them outside fn."
+        )
+        found.add(Finding(Kind.WARNING, text))
+    return matched[0] if matched else None
+
+
+def _by_rule(eqn: Eqn, rule: Rule) -> Choice:
+    if rule.recipe is None:
+        return Choice(rule.dtype, remark=f"the rule {rule.pattern.pattern} says so", exact=True)
+    why = fp8.obstacle(eqn)
+    return Choice(rule.dtype, None if why else rule.recipe, why)
+
+
+def _by_default(
+    eqn: Eqn, side: int | None, leaf: Leaf | None, need: Need, precision: Precision
+) -> Choice:
+    role = needs.role_of(need) | (leaf.role if leaf else Need.NONE)
+    why = _why_not_fp8(eqn, side, leaf, need & Need.RETURNED | role, precision)
+    if why and Need.ROUTER in role:  # Rounding an operand would change which experts are chosen.
+        declared = {atom.aval.dtype for atom in eqn.invars[:2]}
+        return Choice(declared.pop() if len(declared) == 1 else F32, remark="it is a router")
+    return Choice(precision.dtype, None if why else precision.fp8, why)
+
+
+def _why_not_fp8(
+    eqn: Eqn, side: int | None, leaf: Leaf | None, need: Need, precision: Precision
+) -> str:
+    if precision.fp8 is None:
+        return "no rule matches it" if precision.has_recipe else "autocast has no fp8 recipe"
+    if why := fp8.obstacle(eqn):
+        return why
+    if side is None or leaf is None:
+        return "no operand is a matrix from params"
+    # Under this name, a product that goes on to another one is the gate of a SwiGLU.
+    is_gate = precision.default_skips and all(map(may_be_router, leaf.paths))
+    if leaf.skipped and not (is_gate and Need.RETURNED not in need):
+        return "the weight is skipped"
+    if precision.default_skips and not leaf.quantized:
+        if need & needs.ROLES:
+            return "it is a head"
+        if min(fp8.matrix_shape(eqn, side, leaf)) < BLOCK:
+            return f"the weight has an axis under {BLOCK}"
+    return ALTERED if leaf.altered else ""
+
+
+def _asks_for_wide_result(eqn: Eqn) -> bool:
+    narrow = all(atom.aval.dtype in NARROW for atom in eqn.invars[:2])
+    return narrow and eqn.outvars[0].aval.dtype == F32
+
+
+def _has_wide_result(eqn: Eqn, need: Need, choice: Choice) -> bool:
+    declared = eqn.outvars[0].aval.dtype
+    if _asks_for_wide_result(eqn):
+        return True
+    if Need.MAGNIFIED in need:
+        # The logits of a whole vocabulary are a model's largest array, so they stay as declared.
+        is_head = needs.role_of(need) is Need.HEAD and _is_over_vocabulary(eqn)
+        return declared == F32 or not is_head
+    # Beside the error of FP8, one more rounding counts only where it is magnified.
+    return declared == F32 and not choice.recipe and bool(need & needs.PRECISION)
+
+
+def _is_over_vocabulary(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "dot_general" or eqn.params["dimension_numbers"][1][0]:
+        return False
+    return any(map(needs.is_many, eqn.outvars[0].aval.shape[-1:]))
+
+
+def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: DType) -> jax.Array:
+    (lhs, rhs, *others), out, dtype = values, eqn.outvars[0].aval, choice.dtype
+    a, b, rest = lhs.to(dtype), rhs.to(dtype), [value.array for value in others]
+    params = eqn.params
+    if dtype == F32 and choice.exact:
+        params = params | {"precision": (lax.Precision.HIGHEST,) * 2}
+
+    # XLA would add the parts of a sharded contraction, a gradient's too, in the result's dtype.
+    if Output(dtype).safe_sum and is_partitioned(mesh_of(a, b)):
+        if eqn.primitive.name == "dot_general" and not any(
+            is_reduced(v.aval) for v in eqn.invars + eqn.outvars
+        ):
+            labels = _labels(a.ndim, b.ndim, params["dimension_numbers"])
+            return Bf16Gemm("xla", Output(out_dtype, spec_of(out)), *labels)(a, b)[0]
+        a, b = a.astype(F32), b.astype(F32)
+        out_dtype = F32 if is_reduced(out) else out_dtype  # Its sum is still to come.
+
+    def multiply(dtype: DType, *operands: jax.Array) -> jax.Array:
+        return eqn.primitive.bind(*operands, **params | {"preferred_element_type": dtype})
+
+    if a.dtype == F32:
+        return multiply(F32, a, b, *rest).astype(out_dtype)
+    if out_dtype == dtype or _asks_for_wide_result(eqn):
+        return multiply(out_dtype, a, b, *rest)
+    return _with_narrow_derivatives(multiply, a, b, *rest)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_narrow_derivatives(multiply: Any, *operands: jax.Array) -> jax.Array:
+    """A product with a float32 result. JAX would run its gradient's products in float32 too."""
+    return multiply(F32, *operands)
+
+
+@functools.partial(_with_narrow_derivatives.defjvp, symbolic_zeros=True)
+def _narrow_derivatives(multiply: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (a, b, *rest), (da, db, *_) = primals, tangents
+    pairs = [p for p in ((da, b), (a, db)) if not any(isinstance(x, SymbolicZero) for x in p)]
+    first, *others = (multiply(a.dtype, *pair, *rest).astype(F32) for pair in pairs)
+    # A bare product, so that the policy of a `checkpoint` sees one.
+    return multiply(F32, *primals), sum(others, first)
 
 
 def _labels(a_ndim: int, b_ndim: int, dimension_numbers: Any) -> tuple[tuple[str, ...], ...]:

@@ -1,134 +1,160 @@
 """A value inside `autocast`, whose dtype need not be the one that the program declared."""
 
 import dataclasses
-import enum
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
-from jaxbf16._core.dtypes import FLOATS, DType
+from jaxbf16._autocast.needs import Need
+from jaxbf16._core.dtypes import F32, FLOATS, DType
 from jaxbf16._core.quantized import Quantized
-from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.weights import Prequantized
+from jaxbf16._runtime.compat import Atom
 
-
-class Origin(enum.Enum):
-    """Where a value came from, seen through reshapes and casts."""
-
-    PARAMETER = enum.auto()
-    PRODUCT = enum.auto()  # Of a matmul or a convolution.
-    SCALAR = enum.auto()  # Which no sum went into.
-    OTHER = enum.auto()
-
-
-class Precision(NamedTuple):
-    """What `autocast` was asked for."""
-
-    dtype: DType
-    fp8: Recipe | None
+Stored = Quantized | Prequantized
 
 
 class Leaf(NamedTuple):
-    """The parameter that a value is a cast or a view of."""
+    """The parameter that a value is a cast, a view or a multiple of.
 
-    path: str
+    Attributes:
+        paths: More than one if several parameters were joined.
+        skipped: Whether `skip`, or by default its name, keeps it out of FP8.
+        quantized: Whether it came in FP8.
+        altered: Whether other arithmetic was done on it, such as a mask's.
+        role: HEAD or ROUTER, if some product uses it as one.
+        layers: For each scan that it entered as a stack, the layers that this body runs.
+        cuts: For each axis that a `shard_map` has divided, a shard's length and their number.
+    """
+
+    paths: tuple[str, ...]
     skipped: bool
     quantized: bool
+    altered: bool = False
+    role: Need = Need.NONE
+    layers: tuple[range, ...] = ()
+    cuts: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def joined(cls, leaves: Sequence["Leaf"]) -> "Leaf":
-        paths, skipped, quantized = zip(*leaves, strict=True)
-        return cls(paths[0] + " and others" * (len(set(paths)) > 1), any(skipped), any(quantized))
-
-
-@dataclasses.dataclass(eq=False)
-class Value:
-    array: Any
-    origin: Origin = Origin.OTHER
-    constant: float | None = None  # A scalar's value, where tracing knows it.
-    rounded: jax.Array | None = None  # Kept so that several products save one copy between them.
-    leaf: Leaf | None = None
-    stored: Quantized | None = None  # What `array` decodes. An FP8 product takes this instead.
-
-    @classmethod
-    def given(cls, array: Any, origin: Origin = Origin.OTHER) -> "Value":
-        return cls(array, Origin.SCALAR if jax.typeof(array).shape == () else origin)
+        return leaves[0]._replace(
+            paths=tuple(dict.fromkeys(path for leaf in leaves for path in leaf.paths)),
+            skipped=any(leaf.skipped for leaf in leaves),
+            quantized=any(leaf.quantized for leaf in leaves),
+            altered=any(leaf.altered for leaf in leaves),
+        )
 
     @property
-    def dtype(self) -> DType:
-        return jax.typeof(self.array).dtype
+    def path(self) -> str:
+        return self.paths[0] + " and others" * (len(self.paths) > 1)
+
+
+class Facts(NamedTuple):
+    """What tracing knows of a value.
+
+    Attributes:
+        uniform: Whether it is a scalar, or the broadcast of one.
+        constant: That scalar, if it is known.
+    """
+
+    uniform: bool = False
+    constant: float | None = None
+    leaf: Leaf | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """As a pytree, it takes its facts with it into loops, branches and calls.
+
+    Attributes:
+        stored: What `array` decodes. An FP8 product takes this instead.
+    """
+
+    array: Any
+    stored: Stored | None = None
+    facts: Facts = dataclasses.field(default=Facts(), metadata={"static": True})
+
+    @property
+    def leaf(self) -> Leaf | None:
+        return self.facts.leaf
+
+    @property
+    def dtype(self) -> DType | None:
+        """None for a reference or a token."""
+        aval = jax.typeof(self.array)
+        return aval.dtype if isinstance(aval, ShapedArray) else None
 
     @property
     def is_float(self) -> bool:
         """Float64 and FP8 are left alone."""
-        return self.dtype in FLOATS
+        return self.dtype is not None and self.dtype in FLOATS
 
-    def to(self, dtype: DType) -> Any:
-        changes = self.is_float and self.dtype != dtype
-        return lax.convert_element_type(self.array, dtype) if changes else self.array
+    @property
+    def is_scalar(self) -> bool:
+        return self.facts.uniform or getattr(jax.typeof(self.array), "shape", None) == ()
 
-    def holding(self, array: Any, stored: Quantized | None = None) -> "Value":
-        return Value(array, self.origin, self.constant, leaf=self.leaf, stored=stored)
+    def to(self, dtype: DType | None) -> Any:
+        """The array in `dtype`. All uses share one copy, and their gradients add in float32."""
+        if dtype is None or not self.is_float or self.dtype == dtype:
+            return self.array
+        if dtype in self._casts:
+            return self._casts[dtype] if dtype == F32 else alias(self._casts[dtype], self.to(F32))
+        source = self.array if dtype == F32 else self.to(F32)
+        return self._casts.setdefault(dtype, lax.convert_element_type(source, dtype))
+
+    def for_one_use(self) -> "Value":
+        """The same 16-bit value, with a gradient that joins those of the other uses in float32."""
+        wide = self.to(F32)
+        own = self.recast(alias(self.array, wide))
+        own._casts[F32] = wide
+        return own
+
+    def holding(self, array: Any, stored: Stored | None = None) -> "Value":
+        return Value(array, stored, self.facts)
 
     def recast(self, array: Any) -> "Value":
         """The same numbers, in another dtype or place."""
-        return self.holding(array, self.stored)
+        return Value(array, self.stored, self.facts)
 
-    def fits(self, dtype: DType) -> bool:
-        """Whether this is a known constant that neither overflows nor vanishes in `dtype`."""
-        if self.constant is None:
-            return False
-        size, info = abs(self.constant), jnp.finfo(dtype)
-        return size in (0, float("inf")) or float(info.tiny) <= size <= float(info.max)
+    def with_leaf(self, leaf: Leaf | None) -> "Value":
+        return Value(self.array, self.stored, self.facts._replace(leaf=leaf))
 
+    def changing_leaf(self, **changes: Any) -> "Value":
+        return self.with_leaf(self.leaf._replace(**changes)) if self.leaf else self
 
-Run = Callable[[Any, Sequence[Value]], list[Value]]  # Evaluates a jaxpr under the policy.
-
-
-def as_declared(values: Sequence[Value], variables: Sequence[Any]) -> list[Any]:
-    return [value.to(v.aval.dtype) for value, v in zip(values, variables, strict=True)]
+    @functools.cached_property
+    def _casts(self) -> dict[DType, jax.Array]:
+        return {}
 
 
-def arrays_of(values: Sequence[Value]) -> list[Any]:
-    """One for each value, and then those of the stored weights."""
-    return [value.array for value in values] + jax.tree.leaves([v.stored for v in values])
+@jax.custom_jvp
+def alias(copy: jax.Array, original: jax.Array) -> jax.Array:
+    """`copy`, with the derivative of the array that it was made from."""
+    return copy
 
 
-def refilled(like: Sequence[Value], arrays: Sequence[Any]) -> list[Value]:
-    """The reverse of `arrays_of`."""
-    form = jax.tree.structure([value.stored for value in like])
-    return list(map(Value.holding, like, arrays, jax.tree.unflatten(form, arrays[len(like) :])))
+alias.defjvp(lambda primals, moved: (alias(*primals), moved[1].astype(primals[0].dtype)))
 
 
-def emptied(values: Sequence[Value]) -> list[Value]:
-    """For `refilled`, and with no tracer: these can outlive their trace, as in a custom rule."""
-    return [value.holding(None, jax.tree.map(lambda _: 0, value.stored)) for value in values]
+def as_declared(values: Sequence[Value], atoms: Sequence[Atom]) -> list[Any]:
+    pairs = zip(values, atoms, strict=True)
+    return [value.to(getattr(atom.aval, "dtype", None)) for value, atom in pairs]
 
 
 def decoded(values: Sequence[Value]) -> list[Value]:
     return [value.holding(value.array) for value in values]
 
 
-def run_as_declared(run: Run, traced: Any, like: Sequence[Value], *arrays: Any) -> list[Any]:
-    results = run(traced, refilled(like, arrays))
-    return as_declared(results, traced.jaxpr.outvars)
+def widened(values: Sequence[Value]) -> list[Value]:
+    return [value.recast(value.to(F32)) for value in values]
 
 
-def through(
-    transform: Callable[[Callable[..., list[Any]]], Callable[..., Sequence[Any]]],
-    body: Callable[[list[Value]], list[Value]],
-    values: Sequence[Value],
-) -> list[Value]:
-    """Calls `transform(body)`, which sees arrays only, and keeps what is known of the values."""
-    of_operands = emptied(values)
-    of_results: list[Value] = []
-
-    def on_arrays(*arrays: Any) -> list[Any]:
-        results = body(refilled(of_operands, arrays))
-        of_results[:] = emptied(results)
-        return arrays_of(results)
-
-    arrays = transform(on_arrays)(*arrays_of(values))
-    return refilled(of_results, arrays)
+def narrowed_like(dtypes: Sequence[DType | None], wide: Sequence[Value]) -> list[Value]:
+    """Undoes `widened`. It may be in an inner trace, so no cast is left on the wide values."""
+    pairs = zip(dtypes, wide, strict=True)
+    return [value.recast(value.recast(value.array).to(dtype)) for dtype, value in pairs]

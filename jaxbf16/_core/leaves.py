@@ -37,8 +37,14 @@ def as_predicate(what: str, selector: Selector | None) -> Predicate | None:
             f"{what} must be a regular expression or a function of a path and a leaf, got "
             f"{selector!r}"
         )
-    try:
-        pattern = re.compile(selector)
-    except re.error as error:
-        raise ValueError(f"{what} is not a regular expression ({error}): {selector!r}") from None
+    pattern = as_pattern(what, selector)
     return lambda path, leaf: pattern.search(path)
+
+
+def as_pattern(what: str, pattern: object) -> re.Pattern[str]:
+    if not isinstance(pattern, str | re.Pattern):
+        raise TypeError(f"{what} must be a regular expression, got {pattern!r}")
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{what} is not a regular expression ({error}): {pattern!r}") from None

@@ -20,17 +20,19 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.tree_util import PyTreeDef
 
 from jaxbf16._core.dtypes import F32, FP8S, NARROW
+from jaxbf16._layers.linearization import Linearization
 from jaxbf16._layers.recipe import Recipe
-from jaxbf16._layers.weights import Weight
-from jaxbf16._ops.op import Gemm, Output, Tangent
+from jaxbf16._layers.weights import Weight, first_order_only, marked
+from jaxbf16._ops.op import Gemm, Output, Tangent, layer_scope
 from jaxbf16._runtime.compat import AxisData
+from jaxbf16._runtime.config import monitoring
 from jaxbf16._sharding.linear_maps import vary_together
 from jaxbf16._sharding.specs import spec_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer(abc.ABC):
-    """Ops with a reverse-mode derivative. Each subclass that has a `name` is one primitive.
+    """Ops with a first derivative. Each subclass that has a `name` is one primitive.
 
     All operands and results start with the same batch axes. In all but the weights, those are
     followed by token axes, to which a `vmap` that maps no weight adds one.
@@ -57,7 +59,7 @@ class Layer(abc.ABC):
             cls.primitive = _define(f"jaxbf16_{cls.name}")
 
     def __call__(self, *operands: Weight) -> list[jax.Array]:
-        leaves, structure = jax.tree.flatten(operands)
+        leaves, structure = jax.tree.flatten(tuple(map(marked, operands)))
         first_leaves = _first_leaves(structure)
         leaves = [
             leaf if i in first_leaves and _has_gradient(leaf) else lax.stop_gradient(leaf)
@@ -87,6 +89,15 @@ class Layer(abc.ABC):
             cotangents: One for each result.
             types: The shape, dtype and sharding that each operand's gradient must have.
         """
+
+    def jvp(
+        self, residuals: Any, tangents: Sequence[jax.Array | None], types: Sequence[ShapedArray]
+    ) -> list[jax.Array]:
+        """Gives the results' tangents. An operand that was not perturbed has None for its own."""
+        raise TypeError(
+            f"{self.name} has reverse-mode derivatives only: use grad, vjp or jacrev in place of "
+            "jvp or jacfwd. Under autocast, a rule can keep its weight in 16 bits."
+        )
 
 
 def saveable(primitive: Primitive, *avals: ShapedArray, **params: Any) -> bool:
@@ -172,30 +183,25 @@ def _batch(
 
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Tangent], *, layer: Layer, structure: PyTreeDef
-) -> tuple[list[jax.Array], list[jax.Array]]:
+) -> tuple[list[jax.Array], Sequence[Tangent]]:
     first_leaves = _first_leaves(structure)
     perturbed = [
         _has_gradient(primals[i]) and not isinstance(tangents[i], ad.Zero) for i in first_leaves
     ]
-    moving = list(itertools.compress(first_leaves, perturbed))
-    # JAX keeps the backward rule after the trace has ended, so that must hold no tracer.
-    types = list(map(jax.typeof, primals))
+    operands = [first_order_only(layer.name, x) for x in structure.unflatten(primals)]
+    with layer_scope(layer.name):
+        results, residuals = layer.forward(perturbed, *operands)
+    result_types = tuple(jax.typeof(y).to_tangent_aval() for y in results)
+    if not any(perturbed):
+        return results, list(map(ad.Zero, result_types))
 
-    def forward(*leaves: jax.Array) -> tuple[list[jax.Array], Any]:
-        return layer.forward(perturbed, *structure.unflatten(leaves))
-
-    def backward(residuals: Any, cotangents: list[jax.Array]) -> tuple[jax.Array | None, ...]:
-        gradients = layer.backward(residuals, cotangents, [types[i] for i in first_leaves])
-        by_leaf = dict(zip(first_leaves, gradients, strict=True))
-        return tuple(by_leaf.get(i) for i in range(len(types)))
-
-    differentiable = jax.custom_vjp(lambda *x: evaluate(*x, layer=layer, structure=structure))
-    differentiable.defvjp(forward, backward)
-
-    def of_moving(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        return differentiable(*(moved.get(i, primal) for i, primal in enumerate(primals)))
-
-    return jax.jvp(of_moving, [{i: primals[i] for i in moving}], [{i: tangents[i] for i in moving}])
+    watched = [i for i in layer.weight_positions if perturbed[i] and monitoring.value]
+    anchors = {i: lax.stop_gradient(primals[first_leaves[i]]).sum() for i in watched}
+    kept, form = jax.tree.flatten((residuals, anchors))
+    types = tuple(jax.typeof(primals[i]) for i in first_leaves)
+    moving: list[Any] = [tangents[i] for i in itertools.compress(first_leaves, perturbed)]
+    derivative = Linearization(layer, form, tuple(perturbed), types, result_types)
+    return results, derivative(*kept, *moving)
 
 
 def _define(name: str) -> Primitive:

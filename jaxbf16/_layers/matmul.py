@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array
-from jaxbf16._core.dtypes import BF16, FLOATS
+from jaxbf16._core.dtypes import BF16, F32, FLOATS
 from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.recipe import (
@@ -23,6 +24,7 @@ from jaxbf16._layers.recipe import (
     wgrad_quantizers,
 )
 from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight, for_gemms
+from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm, Labels
 from jaxbf16._ops.gemm.fp8 import FEW_ROWS
 from jaxbf16._ops.gemm.weight import WeightGemm
@@ -30,7 +32,7 @@ from jaxbf16._ops.gemm.wgrad import QuantizingWgrad, WgradGemm, flatten_tokens
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._sharding.plan import numbered
-from jaxbf16._sharding.specs import is_partitioned, mesh_of, shard_count, spec_of
+from jaxbf16._sharding.specs import is_partitioned, mesh_of, reshape, shard_count, spec_of
 
 # Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
 # sequence of 2048 is kept in FP8 on a mesh of any size.
@@ -38,7 +40,7 @@ MOST_SEQUENCE_SHARDS = 16
 
 
 def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
-    """Computes `x @ w` in blockwise FP8, with reverse-mode gradients.
+    """Computes `x @ w` in blockwise FP8, with first derivatives in both modes.
 
     Args:
         x: The activation, `[..., K]`, in bfloat16, float16 or float32.
@@ -115,6 +117,24 @@ class Matmul(Layer):
         x_type, w_type = types
         dy = self.prepare_dy(residuals, cotangents[0], x_type.ndim - w_type.ndim + 1)
         return self.pull_back(residuals, dy, x_type, w_type)
+
+    def jvp(
+        self,
+        residuals: Residuals,
+        tangents: Sequence[jax.Array | None],
+        types: Sequence[ShapedArray],
+    ) -> list[jax.Array]:
+        """`dx @ w + x @ dw` in bf16 products, on the x and w that the forward pass kept."""
+        (x, w), (dx, dw), (x_type, w_type) = residuals, tangents, types
+        pairs = []
+        if dx is not None and w is not None:
+            pairs.append((dx, self._decoded_w(w)))
+        if dw is not None and x is not None:
+            pairs.append((self._decoded_x(x, x_type, w_type), dw))
+        output = dataclasses.replace(self.output, dtype=F32)
+        gemm = Bf16Gemm("xla", output, *self._labels(x_type, w_type))
+        first, *rest = (gemm(a.astype(BF16), b.astype(BF16))[0] for a, b in pairs)
+        return [sum(rest, first).astype(self.output.dtype)]
 
     def prepare_x(self, x: jax.Array, w: Weight, for_dw: bool) -> Operand:
         recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
@@ -195,6 +215,21 @@ class Matmul(Layer):
         assert not isinstance(dy.for_weight, Quantized)
         x_axes, w_axes, y_axes = self._labels(x_type, w_type)
         return Bf16Gemm("xla", output, y_axes, w_axes, x_axes)(dy.for_weight.astype(BF16), w)[0]
+
+    def _decoded_w(self, w: GemmWeight | jax.Array) -> jax.Array:
+        if not isinstance(w, GemmWeight):
+            return w
+        decoded = dequantize(Quantized(w.q.values.view(w.dtype), w.q.scales, w.q.block), BF16)
+        return decoded if w.swapped == self.transposed else decoded.mT
+
+    def _decoded_x(
+        self, x: TokenBlocks | jax.Array, x_type: ShapedArray, w_type: ShapedArray
+    ) -> jax.Array:
+        if not isinstance(x, TokenBlocks):
+            return x
+        values, scales = (lax.collapse(array, w_type.ndim - 1).mT for array in x)
+        decoded = dequantize(Quantized(values, scales, X_BLOCKS[self.recipe.wgrad]), BF16)
+        return reshape(decoded, x_type.shape, spec_of(x_type))
 
     def _labels(self, x_type: ShapedArray, w_type: ShapedArray) -> tuple[Labels, Labels, Labels]:
         """Labels for the axes of x, w and y."""

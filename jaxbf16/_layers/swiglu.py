@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
@@ -123,6 +124,27 @@ class Swiglu(Layer):
         if dx_gate is None or dx_up is None:
             return None, d_gate, d_up, d_down
         return (dx_gate.astype(F32) + dx_up.astype(F32)).astype(x_type.dtype), d_gate, d_up, d_down
+
+    def jvp(
+        self,
+        residuals: SwigluResiduals,
+        tangents: Sequence[jax.Array | None],
+        types: Sequence[ShapedArray],
+    ) -> list[jax.Array]:
+        matmul, (x_type, gate_type, up_type, down_type) = self._matmul, types
+        (of_gate, of_up, of_down, hidden), (dx, d_gate, d_up, d_down) = residuals, tangents
+
+        def moved(own: Residuals, dw: jax.Array | None, like: jax.Array) -> jax.Array:
+            if dx is None and dw is None:
+                return jnp.zeros_like(like)
+            return matmul.jvp(own._replace(x=of_gate.x), [dx, dw], [x_type, up_type])[0]
+
+        dh = None
+        if hidden:
+            moving = moved(of_gate, d_gate, hidden[0]), moved(of_up, d_up, hidden[1])
+            _, [dh] = jax.jvp(swiglu_terms, hidden, moving)
+        h_type = x_type.update(shape=(*x_type.shape[:-1], gate_type.shape[-1]))
+        return matmul.jvp(of_down, [dh, d_down], [h_type, down_type])
 
     def _prepare_hidden(
         self, gate: jax.Array, up: jax.Array, down: Weight, for_dw: bool

@@ -1,10 +1,15 @@
 """The three forms of a weight (an array, `Prequantized` and `Quantized`), and how GEMMs read it."""
 
 import dataclasses
+import functools
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array
@@ -12,6 +17,7 @@ from jaxbf16._core.dtypes import FLOATS, DType
 from jaxbf16._core.quantized import TILE, Quantized, check_quantized
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
 from jaxbf16._ops.dequantize import dequantize
+from jaxbf16._ops.op import no_second_derivative
 from jaxbf16._sharding.specs import is_partitioned, mesh_of
 from jaxbf16._sharding.sums import as_bits
 
@@ -21,7 +27,8 @@ from jaxbf16._sharding.sums import as_bits
 class Prequantized:
     """A weight in FP8, in both orientations: see `prequantize`. Its fields are private.
 
-    This is a pytree, so its leading axes can be mapped and scanned.
+    This is a pytree, so its leading axes can be mapped and scanned. It is no parameter: an
+    optimizer's step on one raises an error.
     """
 
     _source: jax.Array  # Receives dw. No product reads it.
@@ -29,6 +36,13 @@ class Prequantized:
     _swapped: Quantized
     _wide: jax.Array | None  # For dgrad="bf16".
     _matrix: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # Its last two sizes.
+
+    def __post_init__(self) -> None:
+        if _was_stepped(self):
+            raise ValueError(
+                "a Prequantized was updated, as by an optimizer, but its FP8 values cannot follow. "
+                "Keep the array as the parameter, and call prequantize inside the loss."
+            )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,6 +56,7 @@ class Prequantized:
 
 
 Weight = jax.Array | Quantized | Prequantized
+Form = TypeVar("Form", bound=Weight)
 WeightLike = ArrayLike | Quantized | Prequantized
 
 
@@ -76,6 +91,77 @@ def _both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantiz
         return as_is, as_is.mT
     as_is, column_major = quantizer(recipe, recipe.forward_dtype, TILE, TILE).apply(w)
     return as_is, column_major.mT
+
+
+def _was_stepped(w: Prequantized) -> bool:
+    """Whether its two copies of the scales have parted, as `marked` makes a step do to them.
+
+    Gradients and an optimizer's moments have this class too. Their second copy is zeros.
+    """
+    scales = [getattr(q, "scales", None) for q in (w._as_is, w._swapped)]
+    if not all(map(_is_at_hand, scales)) or np.shape(w._source)[-2:] != w._matrix:
+        return False
+    first, second = jax.device_get(scales)
+    if first.ndim < 2 or first.shape != second.mT.shape:
+        return False
+    return bool(((second.mT > 0) & (first != second.mT)).any())
+
+
+def _is_at_hand(x: object) -> bool:
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
+        return False
+    return x.is_fully_addressable and not x.is_deleted()
+
+
+def marked(w: Form) -> Form:
+    """The same weight. If a `Prequantized` is itself differentiated, its scales get a gradient.
+
+    That is dropped on the way back to the array, and shows if an optimizer applies it.
+    """
+    if not isinstance(w, Prequantized) or not isinstance(w._as_is.scales, jax.core.Tracer):
+        return w
+    return dataclasses.replace(w, _source=_marked(w._source, w._as_is.scales))
+
+
+@jax.custom_jvp
+def _marked(source: jax.Array, scales: jax.Array) -> jax.Array:
+    return source
+
+
+@functools.partial(_marked.defjvp, symbolic_zeros=True)
+def _marked_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
+    # A custom_vjp alone would rule out forward mode for every Prequantized.
+    if isinstance(tangents[1], SymbolicZero):
+        return primals[0], tangents[0]
+    marking = jax.custom_vjp(lambda source, scales: source)
+    marking.defvjp(lambda source, scales: (source, scales), lambda scales, dw: (dw, scales))
+    moving = [ad.zeros_like_aval(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
+    return jax.jvp(marking, primals, tuple(moving))
+
+
+def first_order_only(layer: str, w: Weight) -> Weight:
+    """For a derivative's rule, in which no product reads the source of a `Prequantized`.
+
+    A second derivative would take that for zero. Tied to what the products do read, it raises.
+    """
+    if not isinstance(w, Prequantized) or not isinstance(w._source, jax.core.Tracer):
+        return w
+    first, second, wide = _tied(layer, w._source, (w._as_is.scales, w._swapped.scales, w._wide))
+    as_is, swapped = (
+        Quantized(w._as_is.values, first, TILE),
+        Quantized(w._swapped.values, second, TILE),
+    )
+    return Prequantized(w._source, as_is, swapped, wide, w._matrix)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tied(layer: str, source: jax.Array, arrays: Any) -> Any:
+    return arrays
+
+
+@_tied.defjvp
+def _tied_jvp(layer: str, primals: Any, tangents: Any) -> Any:
+    raise no_second_derivative(layer)
 
 
 def is_quantized(node: object) -> bool:

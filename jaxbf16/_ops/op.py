@@ -3,12 +3,15 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
@@ -20,10 +23,31 @@ from jaxbf16._runtime.compat import IrValue, LoweringContext
 from jaxbf16._runtime.config import bf16_sums_allowed
 from jaxbf16._sharding import lowering, sums
 from jaxbf16._sharding.linear_maps import vary_together
-from jaxbf16._sharding.plan import Plan, Planner, Signature
+from jaxbf16._sharding.plan import Plan, Planner, Signature, numbered
 from jaxbf16._sharding.specs import Spec, as_partition_spec, mesh_of_types, spec_of
 
 Tangent = jax.Array | ad.Zero
+
+LAYER_PREFIX, BACKWARD_SUFFIX = "jaxbf16.", ".backward"
+
+
+def layer_scope(name: str, backward: bool = False) -> AbstractContextManager[None]:
+    """Names the layer that the ops inside belong to, for errors, `monitor` and profilers."""
+    return jax.named_scope(LAYER_PREFIX + name + BACKWARD_SUFFIX * backward)
+
+
+def layer_among(scopes: Sequence[str]) -> tuple[str, bool]:
+    """The arguments of the innermost `layer_scope`. Outside of any, the name is empty."""
+    scope = next((name for name in reversed(scopes) if name.startswith(LAYER_PREFIX)), "")
+    name = scope.removeprefix(LAYER_PREFIX).removesuffix(BACKWARD_SUFFIX)
+    return name, scope.endswith(BACKWARD_SUFFIX)
+
+
+def no_second_derivative(layer: str) -> TypeError:
+    return TypeError(
+        f"{layer} has first derivatives only, and this is a second derivative through its FP8 "
+        "products. Use 16-bit products there: autocast without fp8, or a rule for that weight."
+    )
 
 
 class Result(NamedTuple):
@@ -103,9 +127,12 @@ class Op(abc.ABC):
     def jvp(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any]
     ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
+        scopes = [entry.name for entry in source_info_util.current_name_stack().stack]
+        if layer := layer_among(scopes)[0]:
+            raise no_second_derivative(layer)
         raise TypeError(
-            f"{self.name} is not differentiable. Use jaxbf16.matmul, which has first-order "
-            "reverse-mode gradients, or wrap the operands in jax.lax.stop_gradient."
+            f"{self.name} is not differentiable. Use jaxbf16.matmul, which has first "
+            "derivatives, or wrap the operands in jax.lax.stop_gradient."
         )
 
 
@@ -156,6 +183,19 @@ class Output:
         return sums.reduce(part, plan.reduced, plan.scattered, safe)
 
 
+class Factor(NamedTuple):
+    """An FP8 operand of a GEMM, as `monitor` sees it.
+
+    Attributes:
+        position: That of its scales among the operands, or of its array if the GEMM quantizes it.
+        read: Gives the operand as it came, and as it is multiplied, both as ordinary arrays.
+    """
+
+    name: str
+    position: int
+    read: Callable[[], tuple[jax.Array, jax.Array]]
+
+
 @dataclasses.dataclass(frozen=True)
 class Gemm(Op):
     """An op that contracts. `saveable` keeps the results of each, and `explain` lists each.
@@ -168,6 +208,20 @@ class Gemm(Op):
     def precision(self, *operands: Shaped) -> str:
         """What it multiplies in, as `explain` says it."""
         return "FP8"
+
+    def factors(self, *operands: Any) -> list[Factor]:
+        """Its two FP8 operands, if it has them: x and w, x and dy, or a and b."""
+        return []
+
+    def flops(self, *operands: Shaped) -> int:
+        """Two for each combination of the axes that its signature labels, and of batch axes."""
+        sizes: dict[str, int] = {}
+        for labels, x in zip(self.signature().operands, operands, strict=True):
+            leading = numbered("batch", range(x.ndim - len(labels)))
+            for label, size in zip((*leading, *labels), x.shape, strict=True):
+                if label is not None:
+                    sizes[label] = max(size, sizes.get(label, 0))
+        return 2 * math.prod(sizes.values())
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         parts = self.run(*operands)

@@ -35,9 +35,11 @@ class QuantizeSwiglu(Quantize):
         shape = jnp.broadcast_shapes(*(x.shape for x in operands))
         return super().results(jax.ShapeDtypeStruct(shape, BF16)) * self.terms
 
+    def sources(self, *operands: jax.Array) -> list[jax.Array]:
+        return swiglu_terms(*jnp.broadcast_arrays(*operands))
+
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        terms = swiglu_terms(*jnp.broadcast_arrays(*operands))
-        return [part for term in terms for part in self._plain().xla(term)]
+        return [part for term in self.sources(*operands) for part in self._plain().xla(term)]
 
     def cuda(self, *operands: jax.Array) -> list[jax.Array]:
         arrays = jnp.broadcast_arrays(*operands)

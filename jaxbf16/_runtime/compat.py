@@ -175,17 +175,73 @@ def scan_carry_range(eqn: Eqn) -> tuple[int, int]:
     return fixed, fixed + carried
 
 
+# With flags such as `jax_remat3`, one primitive stands for all of these.
+_HIGH_LEVEL_KINDS = {
+    "RematTraced": "checkpoint",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+}
+_CALLS = {
+    *("jit", "closed_call", "composite", "xla_metadata_call", "shard_map", "custom_vmap_call"),
+    *_HIGH_LEVEL_KINDS.values(),
+}
+
+
+def kind_of(eqn: Eqn) -> str:
+    """The name of its primitive, but the same one for every implementation of a transformation."""
+    name = eqn.primitive.name
+    if name == "call_hi_primitive":
+        return _HIGH_LEVEL_KINDS.get(type(eqn.params["_prim"]).__name__, name)
+    return "checkpoint" if name == "remat2" else name
+
+
+def body_of(eqn: Eqn) -> Traced | None:
+    """The program of a call, which has the call's own operands and results."""
+    if kind_of(eqn) not in _CALLS:
+        return None
+    if high_level := eqn.params.get("_prim"):
+        return getattr(high_level, "traced", high_level).jaxpr
+    return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+
+
+def is_being_staged(tree: Any) -> bool:
+    """Whether one of its arrays is traced into a program, as under `jit`."""
+    return any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in jax.tree.leaves(tree))
+
+
+Policy = Callable[..., Any]
+
+
 def rebind_checkpoint(
-    eqn: Eqn, fn: Callable[..., Any], policy: Callable[..., Any] | None, *arrays: jax.Array
-) -> list[jax.Array]:
-    """A `checkpoint` of `fn` with the options of `eqn`, not all of which `jax.checkpoint` takes."""
-    traced = jax.make_jaxpr(fn)(*arrays)
-    consts, jaxpr = list(traced.consts), traced.jaxpr
+    eqn: Eqn,
+    body: Callable[[list[Any]], Any],
+    operands: list[Any],
+    adapt: Callable[[Policy], Policy] = lambda policy: policy,
+) -> Any:
+    """A `checkpoint` with the options of `eqn`, not all of which `jax.checkpoint` takes.
+
+    Args:
+        body: Takes `operands`, and gives a pytree.
+        operands: A pytree in place of each of the equation's.
+        adapt: Changes the policy, if that is a function of primitives.
+    """
+    if high_level := eqn.params.get("_prim"):
+        barriers = getattr(high_level, "prevent_cse", True)
+        prevent_cse = barriers if isinstance(barriers, bool) else any(barriers)
+        return jax.checkpoint(body, policy=high_level.policy, prevent_cse=prevent_cse)(operands)
+    traced, shapes = jax.make_jaxpr(body, return_shape=True)(operands)
+    consts, jaxpr, arrays = list(traced.consts), traced.jaxpr, jax.tree.leaves(operands)
     if consts:  # The primitive takes them as operands.
         evaluate = functools.partial(jax.core.eval_jaxpr, jaxpr)
         jaxpr = jax.make_jaxpr(evaluate)(consts, *arrays).jaxpr
-    barriers = eqn.params["prevent_cse"]
+    barriers, policy = eqn.params["prevent_cse"], eqn.params["policy"]
     if isinstance(barriers, tuple):
-        barriers = (False,) * len(consts) + barriers + (False,) * (len(arrays) - len(barriers))
-    params = eqn.params | {"jaxpr": jaxpr, "policy": policy, "prevent_cse": barriers}
-    return eqn.primitive.bind(*consts, *arrays, **params)
+        pairs = zip(barriers, operands, strict=True)
+        barriers = (*[False] * len(consts), *(b for b, x in pairs for _ in jax.tree.leaves(x)))
+    params = eqn.params | {
+        "jaxpr": jaxpr,
+        "policy": policy and adapt(policy),
+        "prevent_cse": barriers,
+    }
+    results = eqn.primitive.bind(*consts, *arrays, **params)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

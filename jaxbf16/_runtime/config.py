@@ -9,6 +9,9 @@ import jax
 # Such a context is part of jit's cache key.
 _SETTINGS = {"allow_bf16_reduced_precision_reduction": jax.make_user_context(False)}
 
+# True while `monitor` traces a function. No result depends on it.
+monitoring = jax.make_user_context(False)
+
 
 def _setting(name: str) -> Any:
     if name not in _SETTINGS:

@@ -17,13 +17,6 @@ import jaxbf16
 from jaxbf16 import autocast, cast_params
 
 
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    """As the models that users bring are written."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 def rounded(x, dtype=BF16):
     return f64(np.asarray(x).astype(dtype))
 
@@ -44,9 +37,10 @@ def test_operands_are_rounded_in_both_passes(dtype, rng):
     w, x, dy = (rng.standard_normal((32, 32), F32) for _ in range(3))
     results = value_and_pullback(autocast(lambda w, x: x @ w, dtype))(w, x, dy)
     w, x, dy = (rounded(array, dtype) for array in (w, x, dy))
-    for got, exact in zip(results, (x @ w, x.T @ dy, dy @ w.T), strict=True):
+    expected = x @ w, rounded(x.T @ dy, dtype), rounded(dy @ w.T, dtype)  # `fn` returns float32.
+    for got, exact in zip(results, expected, strict=True):
         assert got.dtype == F32
-        assert_close(got, rounded(exact, dtype), 1e-4 if dtype == F16 else 5e-4)
+        assert_close(got, exact, 1e-4 if dtype == F16 else 5e-4)
 
 
 @jax.custom_jvp
@@ -220,7 +214,8 @@ def test_the_backward_pass_keeps_16_bits(activation):
         lambda params, x: jax.vjp(autocast(mlp), params, x)[1], params, jnp.ones((1000, 8))
     )
     hidden = [leaf.dtype for leaf in jax.tree.leaves(kept) if leaf.shape == (1000, 32)]
-    assert hidden == [BF16, BF16]  # The activation's input, and its output.
+    # The activation's input, and its output. A softmax would magnify a rounding of its input.
+    assert hidden == [F32 if activation is jax.nn.softmax else BF16, BF16]
 
 
 def test_everything_else_passes_through():
@@ -320,7 +315,11 @@ def test_the_flag_holds_across_shards(allowed, types):
 
     with jaxbf16.config(allow_bf16_reduced_precision_reduction=allowed):
         y, forward = run_sharded(
-            autocast(lambda w, x: product(x, w)), (w, x), (P(AB), P(None, AB)), P(), types
+            autocast(lambda w, x: product(x, w).astype(BF16)),
+            (w, x),
+            (P(AB), P(None, AB)),
+            P(),
+            types,
         )
         dw, backward = run_sharded(gradient, (w[:8], x.T), (P(), P(AB)), P(), types)
     assert summary(forward) == summary(backward) == ([("all-reduce", 2)] if allowed else SUM)

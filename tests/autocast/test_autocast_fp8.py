@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from explained import fp8_paths, rows_of
 from frameworks import needs_nnx, nnx
 from jax import P, lax
 from meshes import AUTO, EXPLICIT, make_mesh, run_sharded
@@ -19,25 +20,8 @@ in_fp8 = functools.partial(autocast, fp8=Recipe())
 BOUND = reference.BOUND[BF16]
 
 
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 def narrow(rng, *shape):
     return varied(rng, shape, BF16, octaves=8).astype(F32)
-
-
-def rows_of(fn, *args):
-    """The table's cells, by the rule under its headers."""
-    _, rule, *lines = explain(fn, *args).splitlines()
-    starts = [0, *(i + 1 for i in range(len(rule) - 1) if rule[i : i + 2] == " -"), None]
-    return [[line[a:b].strip() for a, b in zip(starts, starts[1:], strict=False)] for line in lines]  # noqa: RUF007
-
-
-def fp8_paths(fn, *args):
-    return [path for path, _, precision, *_ in rows_of(fn, *args) if precision == "FP8"]
 
 
 # Each takes w[K, N], however it is stored.
@@ -142,7 +126,8 @@ def test_a_quantized_leaf_follows_casts_that_change_it_and_scans_over_its_rows(r
     rounded = decode(w).astype(BF16)
     y = in_fp8(lambda w, x: x @ w.astype(jnp.int8).astype(F32).T)(w, x)
     assert_close(y, reference.linear(x, rounded.astype(np.int8).T, y, Recipe())[0], BOUND)
-    rows = in_fp8(lambda w: lax.scan(lambda c, row: (c, -row), 0, w)[1])(w)
+    with pytest.warns(UserWarning, match="reaches no product"):
+        rows = in_fp8(lambda w: lax.scan(lambda c, row: (c, -row), 0, w)[1])(w)
     assert_close(rows, -rounded)
 
 
@@ -154,9 +139,9 @@ def test_a_quantized_leaf_is_the_weight_beside_another_parameter(rng):
 def test_a_custom_jvp_that_multiplies_by_a_weight(rng):
     layer = jax.custom_jvp(lambda w, x: x @ w)
     layer.defjvp(lambda p, d: (layer(*p), d[1] @ p[0] + p[1] @ d[0]))
-    w, x = narrow(rng, 16, 8), narrow(rng, 4, 16)
+    w, x = narrow(rng, 128, 128), narrow(rng, 4, 128)
     assert_close(
-        jax.grad(in_fp8(lambda w, x: layer(w, x).sum()), 1)(w, x), np.ones((4, 8)) @ w.T, BOUND
+        jax.grad(in_fp8(lambda w, x: layer(w, x).sum()), 1)(w, x), np.ones((4, 128)) @ w.T, BOUND
     )
 
 
@@ -168,12 +153,13 @@ def test_nnx_layers_under_scan_and_remat_stay_weights():
         )
         return stack(stack(x, layers), layers)
 
-    assert len(fp8_paths(in_fp8(twice), nnx_model().layers, jnp.ones((2, 32)))) == 2
+    assert len(fp8_paths(in_fp8(twice), nnx_model().layers, jnp.ones((2, 128)))) == 2
 
 
 def test_a_cache_is_no_weight_and_a_model_is_no_function():
-    variables = {"cache": {"keys": jnp.ones((4, 4))}}
-    assert not fp8_paths(in_fp8(lambda v, x: x @ v["cache"]["keys"]), variables, jnp.ones((2, 4)))
+    variables = {"cache": {"keys": jnp.ones((128, 128))}, "w": jnp.ones((128, 128))}
+    fn = in_fp8(lambda v, x: x @ v["w"] @ v["cache"]["keys"])
+    assert fp8_paths(fn, variables, jnp.ones((2, 128))) == ["w"]
     with pytest.raises(TypeError, match="this Linear holds them itself"):
         in_fp8(eqx.nn.Linear(4, 4, key=jax.random.key(0)))
 
@@ -186,7 +172,7 @@ def test_a_weight_that_is_gathered_by_hand():
         in_specs=P("a"),
         out_specs=P("a"),
     )
-    assert fp8_paths(in_fp8(layer), {"w": jnp.ones((256, 8))}, jnp.ones((4, 256))) == ["w"]
+    assert fp8_paths(in_fp8(layer), {"w": jnp.ones((256, 128))}, jnp.ones((4, 256))) == ["w"]
 
 
 @pytest.mark.usefixtures("on_cpu")
@@ -203,7 +189,7 @@ def test_a_quantized_leaf_is_resharded_and_sliced_on_explicit_axes(rng):
 
 
 def test_ragged_dot(rng):
-    x, w, dy = narrow(rng, 150, 144), narrow(rng, 3, 144, 40), narrow(rng, 150, 40)
+    x, w, dy = narrow(rng, 150, 144), narrow(rng, 3, 144, 136), narrow(rng, 150, 136)
     sizes = np.int32([131, 0, 9])
     y, pullback = jax.vjp(in_fp8(lambda w, x: lax.ragged_dot(x, w, sizes)), w, x)
     expected = reference.ragged_linear(x, w, dy, sizes, Recipe())
@@ -227,12 +213,12 @@ def test_an_equinox_layer_under_vmap_is_one_gemm_with_one_dw(inside):
 def nnx_model():
     class NnxModel(nnx.Module):
         def __init__(self, rngs):
-            self.embed = nnx.Embed(50, 32, rngs=rngs)
-            self.attention = nnx.MultiHeadAttention(2, 32, decode=False, rngs=rngs)
-            self.layers = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))(
+            self.embed = nnx.Embed(50, 128, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(2, 128, decode=False, rngs=rngs)
+            self.layers = nnx.vmap(lambda key: nnx.Linear(128, 128, rngs=nnx.Rngs(key)))(
                 jax.random.split(rngs(), 3)
             )
-            self.lm_head = nnx.Linear(32, 50, rngs=rngs)
+            self.lm_head = nnx.Linear(128, 50, rngs=rngs)
 
         def __call__(self, tokens):
             step = nnx.scan(
@@ -246,13 +232,13 @@ def nnx_model():
 class LinenLayer(nn.Module):
     @nn.compact
     def __call__(self, x, _):
-        return x + nn.Dense(32, name="dense")(x), None
+        return x + nn.Dense(128, name="dense")(x), None
 
 
 class LinenModel(nn.Module):
     @nn.compact
     def __call__(self, tokens):
-        embed = nn.Embed(50, 32)
+        embed = nn.Embed(50, 128)
         stack = nn.scan(
             LinenLayer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3
         )
@@ -283,12 +269,12 @@ def two_layers(params, x):
     [
         (None, ["mlp.up"]),
         (r"mlp\.", ["lm_head"]),
-        (lambda _, leaf: leaf.size > 99, ["mlp.up", "lm_head"]),
+        (lambda _, leaf: leaf.size > 99_999, ["mlp.up", "lm_head"]),
     ],
 )
 def test_skip_replaces_the_default(skip, expected):
-    params = {"mlp": {"up": jnp.ones((4, 4))}, "lm_head": jnp.ones((4, 4))}
-    assert fp8_paths(in_fp8(two_layers, skip=skip), params, jnp.ones((2, 4))) == expected
+    params = {"mlp": {"up": jnp.ones((128, 128))}, "lm_head": jnp.ones((128, 128))}
+    assert fp8_paths(in_fp8(two_layers, skip=skip), params, jnp.ones((2, 128))) == expected
 
 
 def test_explain_gives_each_reason_and_runs_nothing():
@@ -299,13 +285,17 @@ def test_explain_gives_each_reason_and_runs_nothing():
         return x @ params["w"], x @ params["router"], x @ looked_up.T, exact, "text"
 
     Array = jax.ShapeDtypeStruct
-    args = dict.fromkeys(["w", "router"], Array((8, 8), F32)), Array((2, 8), F32), np.arange(3)
+    args = (
+        dict.fromkeys(["w", "router"], Array((128, 128), F32)),
+        Array((2, 128), F32),
+        np.arange(3),
+    )
     rows = rows_of(jax.jit(lambda *args: in_fp8(model)(*args)[:4]), *args)
     assert [row[:3] + row[4:] for row in rows] == [
-        ["w", "[2, 8] x [8, 8]", "float32", "it asks for the highest precision"],
-        ["w", "[2, 8] x [8, 8]", "FP8", ""],
-        ["router", "[2, 8] x [8, 8]", "bfloat16", "the weight is skipped"],
-        ["", "[2, 8] x [8, 3]", "bfloat16", "no operand is a matrix from params"],
+        ["w", "[2, 128] x [128, 128]", "float32", "it asks for the highest precision"],
+        ["w", "[2, 128] x [128, 128]", "FP8", ""],
+        ["router", "[2, 128] x [128, 128]", "bfloat16", "the weight is skipped"],
+        ["", "[2, 128] x [128, 3]", "bfloat16", "no operand is a matrix from params"],
     ]
     assert rows_of(autocast(model), *args)[1][4] == "autocast has no fp8 recipe"
     assert rows_of(model, *args)[1][4] == "it is outside autocast"

@@ -3,6 +3,7 @@ import inspect
 import io
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -46,7 +47,7 @@ def one_device():
         yield
 
 
-@pytest.mark.parametrize("options", [[], ["--experts=3", "--microbatches=2"]], ids=str)
+@pytest.mark.parametrize("options", [["--monitor"], ["--experts=3", "--microbatches=2"]], ids=str)
 def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     text, plot = tmp_path / "a $_$ b.txt", tmp_path / "loss.png"
     text.write_text(PROSE * 200, encoding="utf-8")
@@ -71,7 +72,12 @@ def test_both_runs_learn_alike_and_are_plotted(options, tmp_path):
     assert fp8 != bf16
     assert "FP8 is emulated" in result.stdout
     assert "40/40" in result.stderr
-    assert matplotlib.image.imread(plot).std() > 0
+    image, is_monitored = matplotlib.image.imread(plot), "--monitor" in options
+    assert image.std() > 0
+    assert (len(image) == len(image[0])) == is_monitored  # It then has a second row of plots.
+    worst = re.findall(r"^blocks\.0\.\w+/\w+/\w+ +\S+ +(\S+)%", result.stdout, re.MULTILINE)
+    assert len(worst) == 10 * is_monitored
+    assert all(2 < float(error) < 4 for error in worst)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ LEVELS = [
     "_ops",
     "_layers",
     "_distributed",
+    "_tracing",
     "_autocast",
+    "_monitor",
     "_optim",
     "_checkpoint",
 ]

@@ -77,7 +77,7 @@ def test_saveable_keeps_its_product(operands):
 
 
 def test_explain_lists_its_product(operands):
-    [row] = explain(scaled, *operands).splitlines()[2:]
+    row, _ = explain(scaled, *operands).splitlines()[2:]
     assert "[256, 192] x [192, 72]  FP8" in row
 
 

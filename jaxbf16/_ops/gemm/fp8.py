@@ -12,12 +12,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array, check_dtype, check_positive_int, product_shape
-from jaxbf16._core.dtypes import F32, FLOATS, Shaped
+from jaxbf16._core.dtypes import FLOATS, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_quantized
-from jaxbf16._ops.dequantize import decode
+from jaxbf16._ops.dequantize import decode, stored_factor
 from jaxbf16._ops.gemm import cublaslt, sm90
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
-from jaxbf16._ops.op import Gemm, Output, Result
+from jaxbf16._ops.op import Factor, Gemm, Output, Result
 from jaxbf16._runtime.backends import Backend, check_backend, multiprocessor_count
 from jaxbf16._sharding.plan import Plan, Signature
 
@@ -135,7 +135,7 @@ def _ours_is_faster(stacked: Problem) -> bool:
     sms = min(multiprocessor_count(), stacked.sm_count or math.inf)
     waves = math.ceil(m / BLOCK) * math.ceil(n / BLOCK) / sms
     if a.block == b.block == ROW:
-        adds_well = epilogue.accumulate is None or (epilogue.dtype == F32 and a.shape[2] >= LONG_K)
+        adds_well = epilogue.accumulate is None or a.shape[2] >= LONG_K
         return waves > 1 and adds_well and epilogue.bias is None and not epilogue.gelu
     if epilogue.accumulate is not None:
         return False
@@ -168,6 +168,10 @@ class Fp8Gemm(BlockwiseGemm):
         a, _, b, *_ = operands
         batch = jnp.broadcast_shapes(*(x.shape[: a.ndim - 2] for x in operands))
         return [Result((*batch, a.shape[-2], b.shape[-2]), self.output.dtype)]
+
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        problem = self.problem(*operands)
+        return [stored_factor("a", 1, lambda: problem.a), stored_factor("b", 3, lambda: problem.b)]
 
     def problem(self, *operands: jax.Array) -> Problem:
         a = Quantized(operands[0], operands[1], self.blocks[0])

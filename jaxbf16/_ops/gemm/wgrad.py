@@ -5,6 +5,7 @@ keep them apart, and each device flattens its own tokens.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -13,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxbf16._core.dtypes import Shaped
+from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Block, Quantized
+from jaxbf16._ops.dequantize import dequantize, stored_factor
 from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
-from jaxbf16._ops.op import Composite, Gemm, Output, Result
+from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._sharding.plan import Signature, numbered
 
@@ -66,10 +68,18 @@ class WgradGemm(_OverTokens, BlockwiseGemm):
         k, _, n, _ = (x.shape[-self.token_ndim - 1] for x in operands)
         return self._results(operands, k, n)
 
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        return [
+            stored_factor("x", 1, lambda: self._flattened(operands)[0]),
+            stored_factor("dy", 3, lambda: self._flattened(operands)[1]),
+        ]
+
     def problem(self, *operands: jax.Array) -> Problem:
+        return Problem(*self._in_order(*self._flattened(operands)), Epilogue(self.output.dtype))
+
+    def _flattened(self, operands: Sequence[jax.Array]) -> tuple[Quantized, Quantized]:
         flat = [lax.collapse(x, -self.token_ndim) for x in operands]
-        x, dy = Quantized(flat[0], flat[1], self.x_block[::-1]), Quantized(flat[2], flat[3], ROW)
-        return Problem(*self._in_order(x, dy), Epilogue(self.output.dtype))
+        return Quantized(flat[0], flat[1], self.x_block[::-1]), Quantized(flat[2], flat[3], ROW)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +102,13 @@ class QuantizingWgrad(_OverTokens, Composite):
     def results(self, x: Shaped, dy: Shaped) -> list[Result]:
         return self._results((x, dy), x.shape[-1], dy.shape[-1])
 
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        def read(i: int) -> tuple[jax.Array, jax.Array]:
+            op = RoundTokens(self.backend, self.quantizers[i], self.token_ndim)
+            return operands[i], op(operands[i])[0]
+
+        return [Factor(name, i, functools.partial(read, i)) for i, name in enumerate(("x", "dy"))]
+
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
         x, dy = (
             quantizer.apply(flatten_tokens(array, self.token_ndim))[0]
@@ -99,6 +116,27 @@ class QuantizingWgrad(_OverTokens, Composite):
         )
         op = WgradGemm(self.backend, Output(self.output.dtype), 1, self.transposed, x.block)
         return op(*jax.tree.leaves((x.mT, dy.mT)))
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundTokens(Composite):
+    """Takes an operand of `QuantizingWgrad`, and gives in float32 what each device makes of it."""
+
+    name = "round_tokens"
+
+    quantizer: Quantize
+    token_ndim: int
+
+    def signature(self) -> Signature:
+        labels = [*numbered("token", range(self.token_ndim)), "c"]
+        return Signature([labels], [labels], "c" if self.quantizer.column_major == TILE else "")
+
+    def results(self, x: Shaped) -> list[Result]:
+        return [Result(x.shape, F32)]
+
+    def expand(self, x: jax.Array) -> list[jax.Array]:
+        [q] = self.quantizer.apply(flatten_tokens(x, self.token_ndim))
+        return [dequantize(q).reshape(x.shape)]
 
 
 def flatten_tokens(x: jax.Array, token_ndim: int) -> jax.Array:

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxbf16._core.dtypes import Shaped
+from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import BLOCK, Block, Quantized, scales_shape
+from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.grouped.groups import Pieces, group_ends, most_pieces, table_type
 from jaxbf16._ops.grouped.op import GroupedOp, flat_rows
-from jaxbf16._ops.op import Result
-from jaxbf16._ops.quantize import Quantize, QuantizingOp
+from jaxbf16._ops.op import Composite, Result
+from jaxbf16._ops.quantize import Arrays, Quantize, QuantizingOp
 from jaxbf16._sharding.plan import Labels, Signature
 
 
@@ -35,6 +36,15 @@ class GroupedQuantize(GroupedOp, QuantizingOp):
         """Calls the op, and pairs each array of values with its scales."""
         results = self.over(sizes, rows, x)
         return list(map(Quantized, results[::2], results[1::2], self.blocks))
+
+    def roundings(self, operands: Arrays, results: Arrays) -> list[tuple[jax.Array, jax.Array]]:
+        def rounding(block: Block) -> tuple[jax.Array, jax.Array]:
+            quantizer = Quantize(self.backend, self.dtype, self.power_of_two, block)
+            return RoundGroups(self.backend, quantizer, example_ndim=self.example_ndim).of(
+                *operands
+            )
+
+        return list(map(rounding, self.blocks))
 
     def signature(self) -> Signature:
         tokens = self.tokens(may_be_sharded=False)
@@ -78,3 +88,36 @@ class GroupedQuantize(GroupedOp, QuantizingOp):
             output_layouts=[(0, 1), *self.layouts],
         )(x, sizes, rows=np.int64(rows), **self.attributes)
         return results
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundGroups(Composite, GroupedOp):
+    """Takes `x[*batch, *examples, M, C]`, and gives it before and after quantizing, in float32.
+
+    Blocks start anew at each group and each shard. Rows that are in no group become zeros.
+    """
+
+    name = "round_groups"
+
+    quantizer: Quantize
+
+    def of(self, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
+        before, after = self(*operands)
+        return before, after
+
+    def signature(self) -> Signature:
+        tokens, blocked = self.tokens(), "c" if self.quantizer.blocks[0][1] == BLOCK else ""
+        return self.labelled(tokens, [[*tokens, "c"]], [[*tokens, "c"]] * 2, blocked)
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        batch = self.batch_shape(operands)
+        return [Result((*batch, *operands[0].shape[len(batch) :]), F32)] * 2
+
+    def expand(self, *operands: jax.Array) -> list[jax.Array]:
+        return self.map_over_batch(self._expand_unbatched, operands)
+
+    def _expand_unbatched(self, sizes: jax.Array, rows: int, x: jax.Array) -> list[jax.Array]:
+        pieces = Pieces.cut(sizes, rows, BLOCK)
+        before = pieces.gather(flat_rows(x))
+        after = dequantize(self.quantizer.apply(before)[0])
+        return [pieces.scatter(own, len(sizes) * rows) for own in (before.astype(F32), after)]

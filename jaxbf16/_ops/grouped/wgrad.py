@@ -1,6 +1,8 @@
 """The grouped GEMMs whose groups divide the contracted axis: the dw of `ragged_dot`."""
 
 import dataclasses
+import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,12 @@ from jax import lax
 
 from jaxbf16._core.dtypes import BF16, F32, Shaped
 from jaxbf16._core.quantized import BLOCK, COLUMN, TILE, Block, Quantized
-from jaxbf16._ops.dequantize import decode
+from jaxbf16._ops.dequantize import decode, stored_factor
 from jaxbf16._ops.grouped.gemm import custom_call, float32_product
 from jaxbf16._ops.grouped.groups import Pieces
 from jaxbf16._ops.grouped.op import GroupedOp, flat_rows
-from jaxbf16._ops.grouped.quantize import GroupedQuantize
-from jaxbf16._ops.op import Composite, Gemm, Output, Result
+from jaxbf16._ops.grouped.quantize import GroupedQuantize, RoundGroups
+from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._sharding.plan import Signature
 
@@ -52,6 +54,16 @@ class GroupedWgradGemm(_OverGroups):
         blocked = "k" if self.x_block == TILE else ""
         return self.labelled(tokens, arrays, [[None, "k", "n"]], blocked)
 
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        x, dy = self._unpack(*operands)
+        return [stored_factor("x", 1, lambda: x), stored_factor("dy", 3, lambda: dy)]
+
+    def flops(self, *operands: Shaped) -> int:
+        """The rows that pad each group to whole blocks do not count."""
+        examples, _ = self.flat_sizes_shape(operands[-2])
+        rows, k, n = (operands[i].shape[-1] for i in (-1, 0, 2))
+        return 2 * math.prod(self.batch_shape(operands)) * examples * rows * k * n
+
     def xla_unbatched(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
         x, dy = (decode(q).reshape(-1, BLOCK, q.shape[-1]) for q in self._unpack(*arrays))
         groups = Pieces.cut(sizes, rows, BLOCK).groups
@@ -80,6 +92,13 @@ class GroupedQuantizingWgrad(Composite, _OverGroups):
 
     def signature(self) -> Signature:
         return self._signature_of_arrays("k" if self.quantizers[0].column_major == TILE else "")
+
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        def factor(i: int, name: str) -> Factor:
+            op = RoundGroups(self.backend, self.quantizers[i], example_ndim=self.example_ndim)
+            return Factor(name, i, functools.partial(op.of, operands[i], *operands[2:]))
+
+        return [factor(0, "x"), factor(1, "dy")]
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
         return self.map_over_batch(self._expand_unbatched, operands)

@@ -16,9 +16,9 @@ def origin_of(jaxpr: Jaxpr, atom: Atom) -> Atom:
 
 def handed_on(eqn: Eqn, result: int) -> int | None:
     """The operand of `eqn` that comes out as that result, if one does."""
-    name, params = eqn.primitive.name, eqn.params
-    if name in ("jit", "remat2"):
-        return _input_of(params["jaxpr"], result)
+    name, params = compat.kind_of(eqn), eqn.params
+    if name in ("jit", "checkpoint"):
+        return _input_of(compat.body_of(eqn), result)
     if name == "shard_map":
         i = _input_of(params["jaxpr"], result)
         return i if i is not None and params["in_specs"][i] == params["out_specs"][result] else None

@@ -1,0 +1,105 @@
+"""Loops and branches under `autocast`. Carries and the results of branches keep their dtypes."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxbf16._autocast import needs
+from jaxbf16._autocast.calls import Runner, Values
+from jaxbf16._autocast.needs import Needs
+from jaxbf16._autocast.values import Value, as_declared, narrowed_like, widened
+from jaxbf16._runtime import compat
+from jaxbf16._runtime.compat import Eqn, Traced
+from jaxbf16._tracing import rebinding
+from jaxbf16._tracing.forwarding import handed_on
+
+
+def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Values:
+    params, (start, stop) = eqn.params, compat.scan_carry_range(eqn)
+    unchanged, carried = _weights_handed_on(eqn, values, stop - start), eqn.invars[start:stop]
+    xs = [x.holding(x.array) if x.stored and x.array.ndim == 2 else x for x in values[stop:]]
+    fixed = [*values[:start], *unchanged.values()]
+    # The gradients of fixed operands are added up over the steps.
+    wide, dtypes = widened(fixed), [value.dtype for value in fixed]
+
+    def step(carry: list[Any], slices: Values) -> tuple[list[Any], list[Any]]:
+        narrow = narrowed_like(dtypes, wide)
+        weights = dict(zip(unchanged, narrow[start:], strict=True))
+        inputs = narrow[:start] + _replaced(list(map(Value, carry)), weights) + slices
+        results = runner.run(params["jaxpr"], inputs, needs.in_loop(eqn, of_results))
+        ys = results[len(carry) :]
+        # Runs of layers could differ in the dtypes that they give.
+        stacked = as_declared(ys, eqn.outvars[len(carry) :]) if len(runs) > 1 else None
+        return as_declared(results[: len(carry)], carried), stacked or [y.array for y in ys]
+
+    runs = runner.precision.runs(xs, params["length"])
+    carry, parts = as_declared(values[start:stop], carried), {}
+    pieces = list(zip(runs, _cut(xs, runs), strict=True))
+    for run, piece in reversed(pieces) if params["reverse"] else pieces:
+        length = len(run) if len(runs) > 1 else params["length"]
+        stacks = [x.changing_leaf(layers=(*x.leaf.layers, run)) if x.leaf else x for x in piece]
+        carry, parts[run] = lax.scan(
+            step, carry, stacks, length, params["reverse"], params["unroll"]
+        )
+    ys = [jnp.concatenate(y) if y[1:] else y[0] for y in zip(*map(parts.get, runs), strict=True)]
+    return _with_weights_handed_on(eqn, values, carry + ys)
+
+
+def _cut(xs: Values, runs: list[range]) -> list[Values]:
+    """The part of every stack for each run."""
+    if len(runs) == 1:
+        return [xs]
+    leaves, structure = jax.tree.flatten(xs)
+    parts = [lax.split(x, list(map(len, runs))) for x in leaves]
+    return [jax.tree.unflatten(structure, [part[i] for part in parts]) for i in range(len(runs))]
+
+
+def in_while(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Values:
+    params = eqn.params
+    middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    unchanged = _weights_handed_on(eqn, values, len(eqn.outvars))
+
+    def run(traced: Traced, fixed: Values, own: Needs, carry: list[Any]) -> list[Any]:
+        inputs = fixed + _replaced(list(map(Value, carry)), unchanged)
+        # Copies, so that no cast from inside the loop stays on a value outside it.
+        return _as_declared(runner, traced, own, [value.recast(value.array) for value in inputs])
+
+    of_body = needs.in_loop(eqn, of_results)
+    carry = lax.while_loop(
+        lambda carry: run(params["cond_jaxpr"], values[:middle], (), carry)[0],
+        lambda carry: run(params["body_jaxpr"], values[middle:start], of_body, carry),
+        as_declared(values[start:], eqn.invars[start:]),
+    )
+    return _with_weights_handed_on(eqn, values, carry)
+
+
+def in_cond(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Values:
+    branches = tuple(
+        jax.make_jaxpr(functools.partial(_as_declared, runner, branch, of_results))(values[1:])
+        for branch in eqn.params["branches"]
+    )
+    results = rebinding.bind(eqn, jax.tree.leaves(values), branches=branches)
+    return _with_weights_handed_on(eqn, values, results)
+
+
+def _as_declared(runner: Runner, traced: Traced, of_results: Needs, values: Values) -> list[Any]:
+    return as_declared(runner.run(traced, values, of_results), traced.jaxpr.outvars)
+
+
+def _weights_handed_on(eqn: Eqn, values: Values, count: int) -> dict[int, Value]:
+    """Those among the first `count` results. A loop that carries a weight has not changed it."""
+    if not any(value.leaf for value in values):
+        return {}
+    operands = {result: handed_on(eqn, result) for result in range(count)}
+    return {result: values[i] for result, i in operands.items() if i is not None and values[i].leaf}
+
+
+def _with_weights_handed_on(eqn: Eqn, values: Values, results: list[Any]) -> Values:
+    return _replaced(list(map(Value, results)), _weights_handed_on(eqn, values, len(results)))
+
+
+def _replaced(values: Values, changes: dict[int, Value]) -> Values:
+    return [changes.get(i, value) for i, value in enumerate(values)]

@@ -1,0 +1,198 @@
+"""What the rest of a program does with each value, found by walking it backward.
+
+A float32 program does not show where its author insists on float32, for a cast that changes nothing
+leaves no trace. So `autocast` goes by what becomes of a product's result.
+"""
+
+import enum
+import functools
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jaxbf16._core.dtypes import is_narrow
+from jaxbf16._runtime import compat
+from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
+from jaxbf16._tracing import primitives
+
+MOST_EXPERTS = 1024  # A choice among more than this is one of tokens.
+
+
+class Need(enum.Flag):
+    """What a value reaches before any product. A cast to 16 bits ends the first two."""
+
+    NONE = 0
+    MAGNIFIED = enum.auto()  # An exponential, an angle, a rounding or a choice.
+    RETURNED_WIDE = enum.auto()
+    RETURNED = enum.auto()
+    SUMMED = enum.auto()  # With no arithmetic on the way.
+    SOFTMAX = enum.auto()  # Or a choice of tokens.
+    CHOICE = enum.auto()  # Of experts.
+    # It is, as a whole, an operand of such a product.
+    HEAD = enum.auto()
+    ROUTER = enum.auto()
+
+
+Needs = tuple[Need, ...]
+
+PRECISION = Need.MAGNIFIED | Need.RETURNED_WIDE
+LOGITS = Need.SOFTMAX | Need.CHOICE
+ROLES = Need.HEAD | Need.ROUTER
+
+_MAGNIFYING = {*primitives.EXPONENTIALS, "sin", "cos", "tan", "floor", "ceil", "round", "rem"}
+_CHOICE_AXES = ("axis", "axes", "dimension", "reduction_dimension")
+
+_known: weakref.WeakKeyDictionary[Jaxpr, dict[Needs, dict[Atom, Need]]]
+_known = weakref.WeakKeyDictionary()
+
+
+def of_outputs(traced: Traced) -> Needs:
+    """For the function that the user gave."""
+    return (Need.RETURNED | Need.RETURNED_WIDE,) * len(compat.opened(traced).outvars)
+
+
+def in_program(traced: Traced, of_results: Needs) -> dict[Atom, Need]:
+    """The need of each variable that has one. Results past `of_results` have none."""
+    jaxpr = compat.opened(traced)
+    known = _known.setdefault(jaxpr, {})
+    if of_results not in known:
+        known[of_results] = _walk(jaxpr, of_results)
+    return known[of_results]
+
+
+def in_loop(eqn: Eqn, of_results: Needs) -> Needs:
+    """Those of the body's results in a `scan` or a `while`, where the next step reads the carry."""
+    body, start, stop = _loop(eqn)
+    count = stop - start
+    # A stack's last layer is no head, for it shares its program with the others.
+    needs = (*(need & PRECISION for need in of_results[:count]), *of_results[count:])
+    while True:
+        carried = [need & PRECISION for need in _of_inputs(body, needs)[start:stop]]
+        wider = (*map(operator.or_, needs, carried), *needs[count:])
+        if wider == needs:
+            return needs
+        needs = wider
+
+
+def role_of(need: Need) -> Need:
+    """HEAD or ROUTER if a product whose result has this need is one, or NONE."""
+    if Need.CHOICE in need:
+        return Need.ROUTER
+    return Need.HEAD if Need.SOFTMAX in need else Need.NONE
+
+
+def is_many(size: object) -> bool:
+    """Whether so many classes are a vocabulary. An exported program's size can be symbolic."""
+    return isinstance(size, int) and size > MOST_EXPERTS
+
+
+def _loop(eqn: Eqn) -> tuple[Traced, int, int]:
+    """The body, and where the carry starts and stops among its inputs."""
+    if eqn.primitive.name == "scan":
+        return eqn.params["jaxpr"], *compat.scan_carry_range(eqn)
+    start = eqn.params["body_nconsts"]
+    return eqn.params["body_jaxpr"], start, start + len(eqn.outvars)
+
+
+def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
+    needs: dict[Atom, Need] = {}
+    made_at = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars}
+
+    def add(atoms: Sequence[Atom], more: Iterable[Need]) -> None:
+        for atom, need in zip(atoms, more, strict=False):
+            if need and not isinstance(atom, Literal) and _is_float(atom):
+                needs[atom] = needs.get(atom, Need.NONE) | need
+
+    add(jaxpr.outvars, of_results)
+    for eqn in reversed(jaxpr.eqns):
+        passed = _of_operands(eqn, tuple(needs.get(v, Need.NONE) for v in eqn.outvars))
+        if eqn.primitive.name == "add" and passed[0] & ~Need.MAGNIFIED:
+            # What a block adds to the residual stream is no model's result, and holds no logits.
+            for branch, stream in ((0, 1), (1, 0)):
+                if _comes_from(eqn.invars[branch], eqn.invars[stream], jaxpr, made_at):
+                    passed[branch] &= Need.MAGNIFIED
+        add(eqn.invars, passed)
+    return needs
+
+
+def _of_inputs(traced: Traced, of_results: Needs) -> list[Need]:
+    needs = in_program(traced, of_results)
+    return [needs.get(v, Need.NONE) for v in compat.opened(traced).invars]
+
+
+def _of_operands(eqn: Eqn, of_results: Needs) -> list[Need]:
+    name, params = eqn.primitive.name, eqn.params
+    if name == "scan":
+        return _of_inputs(params["jaxpr"], in_loop(eqn, of_results))
+    if name == "while":
+        inside = _of_inputs(params["body_jaxpr"], in_loop(eqn, of_results))
+        return [Need.NONE] * params["cond_nconsts"] + inside
+    if name == "cond":
+        branches = (_of_inputs(branch, of_results) for branch in params["branches"])
+        return [Need.NONE, *map(_union, zip(*branches, strict=True))]
+    if (body := compat.body_of(eqn)) is not None:
+        return _of_inputs(body, of_results)
+    if name in ("optimization_barrier", "device_put"):
+        return list(of_results)
+    need = _union(of_results)
+    if name in primitives.PRODUCTS:
+        return [role_of(need)] * len(eqn.invars)
+    is_opaque = name in primitives.KERNELS or primitives.is_ours(eqn)
+    return [Need.NONE if is_opaque else _before(eqn, need)] * len(eqn.invars)
+
+
+def _before(eqn: Eqn, need: Need) -> Need:
+    """The need of a first-order operation's operands, given that of its results."""
+    name = eqn.primitive.name
+    if name == "convert_element_type":
+        if not _is_float(eqn.outvars[0]):
+            return Need.MAGNIFIED
+        return need & ~PRECISION if is_narrow(eqn.params["new_dtype"]) else need
+    if name in primitives.SLICES or name == "gather":
+        return need & ~ROLES
+    if name in primitives.VIEWS or name in primitives.JOINS or name in primitives.SUMS_ACROSS:
+        return need
+    if name in ("exp", "exp2") and Need.SUMMED in need:
+        need |= Need.SOFTMAX
+    need &= ~Need.SUMMED
+    if name in primitives.SUMS:
+        return need & ~LOGITS | Need.SUMMED
+    if name in primitives.CHOICES:
+        axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]
+        samples = is_many(eqn.invars[0].aval.shape[np.ravel(axes)[0]])
+        return need & ~LOGITS | Need.MAGNIFIED | (Need.SOFTMAX if samples else Need.CHOICE)
+    return need | Need.MAGNIFIED if name in _MAGNIFYING else need
+
+
+def _comes_from(branch: Atom, stream: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
+    """Whether `branch` was computed from `stream`, or from an array that it is a view of."""
+    if isinstance(branch, Literal) or isinstance(stream, Literal):
+        return False
+    while stream in made_at and (eqn := jaxpr.eqns[made_at[stream]]).primitive.name in (
+        primitives.VIEWS - primitives.SLICES
+    ):
+        stream = eqn.invars[0]
+        if isinstance(stream, Literal):
+            return False
+    first, pending, seen = made_at.get(stream, -1), [branch], set()
+    while pending:
+        at = made_at.get(pending.pop(), -1)
+        if at > first and at not in seen:
+            seen.add(at)
+            operands = primitives.variables(jaxpr.eqns[at].invars)
+            if stream in operands:
+                return True
+            pending += operands
+    return False
+
+
+def _is_float(atom: Atom) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
+
+
+def _union(needs: Iterable[Need]) -> Need:
+    return functools.reduce(operator.or_, needs, Need.NONE)

@@ -1,0 +1,124 @@
+"""`Health`: the statistics that `monitor` gives, and how they are read."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tabulate import tabulate
+
+from jaxbf16._monitor.origins import Origin, Place, Stack
+from jaxbf16._monitor.tagged import Record
+from jaxbf16._monitor.totals import Totals
+
+STATISTICS = ("amax", "error", "underflow", "nonfinite")
+LARGEST_COUNT = np.nextafter(np.float32(2**31), np.float32(0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Health:
+    """Statistics for each operand of each FP8 product. `str` gives a table, with the worst first.
+
+    This is a pytree. A statistic is an array with an entry for each of `names`, on its last axis.
+
+    Attributes:
+        amax: The largest finite magnitude.
+        error: What quantizing changed, relative to the operand, in norm.
+        underflow: The share of nonzero elements that became zero.
+        nonfinite: How many elements were inf or NaN before quantizing.
+        names: Such as "blocks.up[3]/wgrad/dy": the weight's path, the product and the operand.
+    """
+
+    amax: jax.Array
+    error: jax.Array
+    underflow: jax.Array
+    nonfinite: jax.Array
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    def scalars(self) -> dict[str, Any]:
+        """A flat dict for TensorBoard and the like, with keys such as "up/forward/x/amax".
+
+        Its values are Python numbers, or under `jit`, scalar arrays. Over the axes that `vmap`,
+        `pmap` or `scan` have added, counts are summed, and the others give their largest.
+        """
+        columns = self._columns()
+        return {
+            f"{name}/{statistic}": column[i]
+            for i, name in enumerate(self.names)
+            for statistic, column in zip(STATISTICS, columns, strict=True)
+        }
+
+    def __str__(self) -> str:
+        if not self.names:
+            return "No product is in FP8."
+        if isinstance(self.amax, jax.core.Tracer):
+            return repr(self)
+        # One outlier that flushes its block has a small error in norm, so underflow counts as much.
+        rows = sorted(
+            zip(self.names, *self._columns(), strict=True),
+            key=lambda row: (-row[4], -max(row[2:4])),
+        )
+        formats = ("", ".3g", ".2%", ".2%", "")
+        return tabulate(rows, ("operand", *STATISTICS), floatfmt=formats)
+
+    def _columns(self) -> list[Any]:
+        arrays: list[Any] = [getattr(self, statistic) for statistic in STATISTICS]
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        *measures, counts = arrays if is_traced else jax.device_get(arrays)
+        added = tuple(range(counts.ndim - 1))
+        columns = [*(x.max(added, initial=0) for x in measures), counts.sum(added)]
+        return columns if is_traced else [column.tolist() for column in columns]
+
+
+@jax.jit(inline=True)
+def health_of(records: Sequence[Record]) -> Health:
+    """Merges the records that have one name, such as those of several microbatches."""
+    weights = _weight_names([record.label.weight for record in records])
+    names = [
+        f"{weights[weight.place, weight.path]}{layer}/{product}/{operand}"
+        for record in records
+        for weight, product, operand in [record.label]
+        for layer in _layer_suffixes(weight, record.totals.amax.shape)
+    ]
+    rows = {name: row for row, name in enumerate(dict.fromkeys(names))}
+    totals = Totals(
+        *(
+            jnp.concatenate([jnp.zeros(0, jnp.float32), *(r.totals[i].ravel() for r in records)])
+            for i in range(len(Totals._fields))
+        )
+    ).merged_by(np.array([rows[name] for name in names], np.int32), len(rows))
+    return Health(
+        totals.amax,
+        jnp.sqrt(_share(totals.error, totals.norm)),
+        _share(totals.underflow, totals.nonzero),
+        jnp.minimum(totals.nonfinite.round(), LARGEST_COUNT).astype(jnp.int32),
+        tuple(rows),
+    )
+
+
+def _weight_names(weights: Sequence[Origin]) -> dict[tuple[Place, str], str]:
+    """Numbers those that have no path, or whose path another has, in the order of their use."""
+    names: dict[tuple[Place, str], str] = {}
+    uses: dict[str, int] = {}
+    for place, path in dict.fromkeys((weight.place, weight.path) for weight in weights):
+        count = uses[path] = uses.get(path, 0) + 1
+        names[place, path] = path if path and count == 1 else f"{path or 'weight'}#{count}"
+    return names
+
+
+def _layer_suffixes(weight: Origin, shape: tuple[int, ...]) -> list[str]:
+    lengths = iter(shape)
+    indices = [
+        [index] if isinstance(index, int) else range(index.first, index.first + next(lengths))
+        for index in weight.layers
+        if not isinstance(index, Stack)
+    ]
+    return ["".join(f"[{i}]" for i in layer) for layer in itertools.product(*indices)]
+
+
+def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
+    return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), 0)

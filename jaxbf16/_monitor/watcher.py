@@ -1,0 +1,209 @@
+"""Evaluates a traced program as it is, and records the operands of its FP8 products.
+
+An operand is measured where it is quantized, for only there is the wide array at hand. Its totals
+then follow its scales to each GEMM that reads them.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Literal
+
+from jaxbf16._autocast.notes import Note
+from jaxbf16._layers.layer import Layer, evaluate
+from jaxbf16._monitor import control_flow
+from jaxbf16._monitor.origins import Origin, Place, Step
+from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
+from jaxbf16._monitor.totals import Totals, measure
+from jaxbf16._ops.op import Gemm, layer_among
+from jaxbf16._ops.quantize import QuantizingOp
+from jaxbf16._runtime import compat
+from jaxbf16._runtime.compat import Atom, Eqn, Traced
+from jaxbf16._sharding.specs import as_axes, mapped_count, varying_axes
+from jaxbf16._tracing import primitives, rebinding
+
+ONE_FOR_ONE = {"optimization_barrier", "device_put", "pvary"}
+EQUALIZING = {"all_gather", "all_gather_invariant", "psum", "psum_invariant", "pmax", "pmin"}
+RECOMPUTED = "rematted_computation"  # JAX's name for what `checkpoint` runs a second time.
+
+
+@dataclasses.dataclass(frozen=True)
+class Watcher:
+    """Where in the program the evaluation is.
+
+    Attributes:
+        steps: One for each enclosing scan.
+        manual: The axes of the enclosing `shard_map`s.
+        unchecked: Those of them whose variance the arrays' types do not show.
+        scopes: The names of the enclosing equations' scopes.
+        shadows: Whether this run is only for measuring, beside one that gives the results.
+    """
+
+    place: Place = ()
+    steps: tuple[Step, ...] = ()
+    manual: frozenset[Hashable] = frozenset()
+    unchecked: frozenset[Hashable] = frozenset()
+    scopes: tuple[str, ...] = ()
+    shadows: bool = False
+
+    def at(self, number: int, **changes: Any) -> "Watcher":
+        return dataclasses.replace(self, place=(*self.place, number), **changes)
+
+    def fresh(self, array: Any) -> Tagged:
+        """An array that comes from no weight."""
+        typed = varying_axes(array) if isinstance(jax.typeof(array), jax.core.ShapedArray) else ()
+        origin = Origin(self.place, layers=self.steps)
+        return Tagged(array, tags=Tags((origin,), self.unchecked.union(typed)))
+
+    def run(self, traced: Traced, values: Sequence[Tagged]) -> Outcome:
+        jaxpr, records = compat.opened(traced), []
+        constants = [
+            Tagged(x, tags=Tags((Origin((*self.place, -2, i)),)))
+            for i, x in enumerate(getattr(traced, "consts", ()))
+        ]
+        scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *values], strict=True))
+
+        def read(atom: Atom) -> Tagged:
+            return Tagged(atom.val) if isinstance(atom, Literal) else scope[atom]
+
+        anchors, last_use = _anchors(jaxpr.eqns), primitives.last_uses(jaxpr)
+        for number, eqn in enumerate(jaxpr.eqns):
+            if self.shadows and not eqn.outvars:  # Its effect must not be had twice.
+                continue
+            here = self.at(number, scopes=self.scopes + primitives.scopes_of(eqn))
+            operands = list(map(read, eqn.invars))
+            with rebinding.in_place_of(eqn):
+                if isinstance(eqn.params.get("op"), Gemm) and RECOMPUTED not in here.scopes:
+                    anchor = anchors.get(eqn.outvars[0])
+                    records += here._records(eqn, operands, read(anchor) if anchor else None)
+                if _is_anchoring(eqn):
+                    results, more = operands, list[Record]()
+                else:
+                    results, more = here._apply(eqn, operands)
+            scope.update(zip(eqn.outvars, results, strict=True))
+            records += more
+            for atom in primitives.variables(eqn.invars):
+                if last_use[atom] == number:
+                    scope.pop(atom, None)
+        return list(map(read, jaxpr.outvars)), records
+
+    def _apply(self, eqn: Eqn, values: list[Tagged]) -> Outcome:
+        if rule := control_flow.RULES.get(compat.kind_of(eqn)):
+            return rebinding.compiled_once(rule, self, eqn, values)
+        arrays = [value.array for value in values]
+        results = rebinding.bind(eqn, arrays)
+        if (body := _hidden_program(eqn, values)) is not None:
+            # The equation stays, so that a gradient that is taken outside still finds its rule.
+            fixed = [Tagged(lax.stop_gradient(v.array), v.totals, v.tags) for v in values]
+            shadows, records = self.at(0, shadows=True).run(body, fixed)
+            return [
+                Tagged(y, s.totals, s.tags) for y, s in zip(results, shadows, strict=True)
+            ], records
+        if eqn.primitive.name in ONE_FOR_ONE:
+            pairs = zip(results, values, strict=True)
+            return [Tagged(y, value.totals, value.tags) for y, value in pairs], []
+        totals, varies = _totals_of(eqn, values, results), self._varies(eqn, values)
+        return [
+            self._inheriting(eqn, values, i, Tagged(y, own)).tagged(varies=varies)
+            for i, (y, own) in enumerate(zip(results, totals, strict=True))
+        ], []
+
+    def _inheriting(self, eqn: Eqn, values: list[Tagged], i: int, result: Tagged) -> Tagged:
+        """The result, with the origin of the largest operand that has one."""
+        if eqn.primitive.name in primitives.PRODUCTS or primitives.is_ours(eqn):
+            return result.tagged(origins=(Origin((*self.place, i), layers=self.steps),))
+
+        def rank(value: Tagged) -> tuple[int, bool]:
+            shape = getattr(jax.typeof(value.array), "shape", ())
+            return math.prod(shape), bool(value.origin and value.origin.path)
+
+        source = max((v for v in values if any(v.tags.origins)), key=rank, default=None)
+        if source is None:
+            return result
+        result = result.tagged(origins=source.tags.origins)
+        is_move = source is values[0] and eqn.primitive.name in primitives.MOVES
+        return result.with_each_origin(lambda own: own.after(eqn, i)) if is_move else result
+
+    def _varies(self, eqn: Eqn, values: list[Tagged]) -> frozenset[Hashable]:
+        varies = frozenset[Hashable]().union(*(value.tags.varies for value in values))
+        axes = self.manual & set(as_axes(eqn.params.get("axis_name", eqn.params.get("axes"))))
+        return varies - axes if eqn.primitive.name in EQUALIZING else varies | axes
+
+    def _records(self, eqn: Eqn, values: list[Tagged], anchor: Tagged | None) -> list[Record]:
+        factors = eqn.params["op"].factors(*(value.array for value in values))
+        if not factors:
+            return []
+        names = [factor.name for factor in factors]
+        if names == ["x", "w"]:
+            backward = layer_among(self.scopes)[1]
+            product, names = ("dgrad", ["dy", "w"]) if backward else ("forward", names)
+        else:
+            product = "wgrad" if "dy" in names else "gemm"
+        known = anchor if product == "wgrad" else values[factors[1].position]
+        weight = (known and known.origin) or Origin(self.place, layers=self.steps)
+        if (note := Note.among(self.scopes)) and note.path:
+            weight = weight._replace(path=note.path)
+
+        records = []
+        for name, factor in zip(names, factors, strict=True):
+            value = values[factor.position]
+            totals = value.totals.merged() if value.totals else measure(*factor.read())
+            copies = mapped_count(tuple(self.manual - value.tags.varies))
+            totals = totals._replace(nonfinite=totals.nonfinite / copies)
+            records.append(Record(totals, Label(weight, product, name)))
+        return records
+
+
+def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Totals | None]:
+    op, name = eqn.params.get("op"), eqn.primitive.name
+    totals: list[Totals | None] = [None] * len(results)
+    if isinstance(op, QuantizingOp):
+        pairs = op.roundings([value.array for value in values], results)
+        for i, pair in zip(range(1, len(results), 2), pairs, strict=True):
+            scales = results[i]
+            totals[i] = measure(*pair, scales, scales.ndim - 2).shared_among(scales)
+    elif any(value.totals for value in values) and name in primitives.MOVING_ELEMENTS:
+        # Indices stay as they are. Scales that were never measured add nothing.
+        def moved(field: int) -> list[Any]:
+            def operand(value: Tagged) -> Any:
+                if value.totals:
+                    return value.totals[field]
+                is_data = jax.typeof(value.array).dtype == results[0].dtype
+                return jnp.zeros_like(value.array) if is_data else value.array
+
+            return rebinding.bind(eqn, list(map(operand, values)))
+
+        totals = [Totals(*own) for own in zip(*map(moved, range(len(Totals._fields))), strict=True)]
+    return totals
+
+
+def _hidden_program(eqn: Eqn, values: list[Tagged]) -> Traced | None:
+    """What a layer or a function with a custom rule computes, if there is anything to see in it."""
+    if isinstance(eqn.params.get("layer"), Layer):
+        return jax.make_jaxpr(functools.partial(evaluate, **eqn.params))(*(v.array for v in values))
+    has_ours = any(
+        primitives.is_ours(inner) or isinstance(inner.params.get("op"), QuantizingOp)
+        for inner in primitives.equations_in(eqn)
+    )
+    matters = has_ours or len(eqn.outvars) > 1 or any(value.totals for value in values)
+    return compat.body_of(eqn) if matters else None
+
+
+def _is_anchoring(eqn: Eqn) -> bool:
+    """Whether it is the barrier with which a `Linearization` ties dw to its weight."""
+    is_barrier = eqn.primitive.name == "optimization_barrier"
+    return is_barrier and layer_among(primitives.scopes_of(eqn))[1]
+
+
+def _anchors(eqns: Sequence[Eqn]) -> dict[Atom, Atom]:
+    return {
+        eqn.invars[0]: eqn.invars[1]
+        for eqn in eqns
+        if _is_anchoring(eqn) and not isinstance(eqn.invars[0], Literal)
+    }

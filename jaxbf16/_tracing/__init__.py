@@ -1,0 +1,1 @@
+"""What the interpreters of `autocast` and `monitor` share: reading traced programs."""

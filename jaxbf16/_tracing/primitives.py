@@ -1,0 +1,90 @@
+"""JAX's primitives by class, and what can be read from an equation."""
+
+from collections.abc import Iterator, Sequence
+
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jaxbf16._layers.layer import Layer
+from jaxbf16._ops.op import Gemm
+from jaxbf16._runtime import compat
+from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr
+
+PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
+KERNELS = {"pallas_call", "ffi_call"}
+
+SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
+SUMS_ACROSS = {"psum", "psum_invariant", "reduce_scatter"}
+CHOICES = {"top_k", "approx_top_k", "argmax", "argmin", "sort"}
+EXPONENTIALS = {"exp", "exp2", "expm1", "cumlogsumexp"}
+# These accumulate, saturate or magnify a rounding.
+WIDENING = {
+    *SUMS,
+    *EXPONENTIALS,
+    *("reduce_prod", "cumprod", "log", "log1p", "logistic", "tanh", "erf", "erfc"),
+    *("pow", "integer_pow", "square", "sqrt", "rsqrt", "cbrt"),
+    "reduce_max",  # So that a softmax subtracts it in float32.
+}
+ARITHMETIC = {"add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"}
+# Each element of the result is one of an operand's.
+JOINS = {"select_n", "concatenate", "stack", "pad", "dynamic_update_slice"}
+# These only move their first operand's elements.
+SLICES = {"slice", "dynamic_slice", "split", "unstack"}
+MOVES = {
+    *SLICES,
+    *("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile", "copy"),
+    *("stop_gradient", "sharding_constraint", "reshard", "name"),
+}
+# These change only the dtype, the place or the shape in which numbers are held.
+VIEWS = {*MOVES, "convert_element_type", "pvary", "device_put", "all_gather"}
+# Each element of a result is one of an operand's, so these can move any array of that type.
+MOVING_ELEMENTS = {
+    *MOVES,
+    *JOINS,
+    *("gather", "all_gather", "all_gather_invariant", "all_to_all", "ppermute"),
+}
+# These cost little beside the memory that they move, so a backward pass can repeat them.
+CHEAP = {
+    *WIDENING,
+    *ARITHMETIC,
+    *JOINS,
+    *(MOVES - {"name"}),
+    *("convert_element_type", "iota", "sin", "cos", "is_finite", "and", "or", "not"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+}
+
+
+def is_ours(eqn: Eqn) -> bool:
+    """Whether it is one of our layers or GEMMs."""
+    return isinstance(eqn.params.get("layer"), Layer) or isinstance(eqn.params.get("op"), Gemm)
+
+
+def programs_in(eqn: Eqn) -> list[compat.Traced]:
+    body = compat.body_of(eqn)
+    return list(jaxprs_in_params(eqn.params)) if body is None else [body]
+
+
+def equations_in(eqn: Eqn) -> Iterator[Eqn]:
+    """Those of its programs, at any depth."""
+    for program in programs_in(eqn):
+        for inner in compat.opened(program).eqns:
+            yield inner
+            yield from equations_in(inner)
+
+
+def holds_product(eqn: Eqn) -> bool:
+    return any(inner.primitive.name in PRODUCTS or is_ours(inner) for inner in equations_in(eqn))
+
+
+def variables(atoms: Sequence[Atom]) -> list[Atom]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def last_uses(jaxpr: Jaxpr) -> dict[Atom, int]:
+    """The number of the last equation that reads each variable. Results are read after all."""
+    uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in variables(eqn.invars)}
+    return uses | dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+
+
+def scopes_of(eqn: Eqn) -> tuple[str, ...]:
+    """The named scopes that it was traced in, within its own program."""
+    return tuple(entry.name for entry in eqn.source_info.name_stack.stack)
