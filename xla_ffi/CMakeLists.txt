@@ -13,9 +13,11 @@ target_sources(_native PRIVATE
   handlers/fp8_gemm_cuda.cc
   handlers/grouped_gemm.cc
   handlers/grouped_quantize.cc
+  handlers/measure.cc
   handlers/quantize.cc
   handlers/split.cc
   kernels/common/groups.cu
+  kernels/quantize/measure.cu
   kernels/quantize/quantize.cu
   kernels/quantize/swiglu.cu
   kernels/sm90_gemm/plan.cc

@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_fp8_gemm"] = capsule(Jaxbf16Fp8GemmCublaslt);
     handlers["jaxbf16_fp8_gemm_cuda"] = capsule(Jaxbf16Fp8GemmCuda);
     handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
+    handlers["jaxbf16_measure"] = capsule(Jaxbf16Measure);
     handlers["jaxbf16_quantize"] = capsule(Jaxbf16Quantize);
     handlers["jaxbf16_quantize_swiglu"] = capsule(Jaxbf16QuantizeSwiglu);
     handlers["jaxbf16_ragged_gemm"] = capsule(Jaxbf16GroupedGemm);

@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from jaxbf16._monitor.origins import Origin, Place, Stack
 from jaxbf16._monitor.tagged import Record
-from jaxbf16._monitor.totals import Totals
+from jaxbf16._ops.totals import COUNT, Totals
 
 STATISTICS = ("amax", "error", "underflow", "nonfinite")
 LARGEST_COUNT = np.nextafter(np.float32(2**31), np.float32(0))
@@ -88,7 +88,7 @@ def health_of(records: Sequence[Record]) -> Health:
     totals = Totals(
         *(
             jnp.concatenate([jnp.zeros(0, jnp.float32), *(r.totals[i].ravel() for r in records)])
-            for i in range(len(Totals._fields))
+            for i in range(COUNT)
         )
     ).merged_by(np.array([rows[name] for name in names], np.int32), len(rows))
     return Health(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from jaxbf16._runtime.compat import Eqn
 
@@ -42,11 +42,13 @@ class Origin(NamedTuple):
 
     def stacked(self, scan: Place) -> "Origin":
         """As one of the results that `scan` stacks."""
-        layers = [Stack(i.first) if _is_step_of(scan, i) else i for i in self.layers]
+        layers = [
+            Stack(i.first) if isinstance(i, Step) and i.scan == scan else i for i in self.layers
+        ]
         return self._replace(layers=tuple(layers))
 
     def moves_with(self, scan: Place) -> bool:
-        return any(_is_step_of(scan, index) for index in self.layers)
+        return self.stacked(scan) != self
 
     def after(self, eqn: Eqn, result: int) -> "Origin":
         """That of a result of `eqn`, if this is its first operand's."""
@@ -64,7 +66,3 @@ class Origin(NamedTuple):
         if name == "squeeze" and 0 in params["dimensions"] and is_stack:
             return self.indexed(lambda first: first)
         return self
-
-
-def _is_step_of(scan: Place, index: Index) -> TypeGuard[Step]:
-    return isinstance(index, Step) and index.scan == scan

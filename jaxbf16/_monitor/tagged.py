@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxbf16._monitor.origins import Origin
-from jaxbf16._monitor.totals import Totals
+from jaxbf16._ops.totals import Totals
 
 
 class Tags(NamedTuple):

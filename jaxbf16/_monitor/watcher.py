@@ -20,9 +20,11 @@ from jaxbf16._layers.layer import Layer, evaluate
 from jaxbf16._monitor import control_flow
 from jaxbf16._monitor.origins import Origin, Place, Step
 from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
-from jaxbf16._monitor.totals import Totals, measure
+from jaxbf16._ops.grouped.quantize import GroupedQuantize
+from jaxbf16._ops.measure import measure
 from jaxbf16._ops.op import Gemm, layer_among
-from jaxbf16._ops.quantize import QuantizingOp
+from jaxbf16._ops.quantize import Quantize, QuantizingOp
+from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
 from jaxbf16._sharding.specs import as_axes, mapped_count, varying_axes
@@ -153,7 +155,7 @@ class Watcher:
         records = []
         for name, factor in zip(names, factors, strict=True):
             value = values[factor.position]
-            totals = value.totals.merged() if value.totals else measure(*factor.read())
+            totals = (value.totals or factor.measure()).merged()
             copies = mapped_count(tuple(self.manual - value.tags.varies))
             totals = totals._replace(nonfinite=totals.nonfinite / copies)
             records.append(Record(totals, Label(weight, product, name)))
@@ -163,11 +165,13 @@ class Watcher:
 def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Totals | None]:
     op, name = eqn.params.get("op"), eqn.primitive.name
     totals: list[Totals | None] = [None] * len(results)
-    if isinstance(op, QuantizingOp):
-        pairs = op.roundings([value.array for value in values], results)
-        for i, pair in zip(range(1, len(results), 2), pairs, strict=True):
-            scales = results[i]
-            totals[i] = measure(*pair, scales, scales.ndim - 2).shared_among(scales)
+    arrays = [value.array for value in values]
+    if isinstance(op, Quantize):
+        totals[1::2] = [own for x in op.sources(*arrays) for own in measure(op, x)]
+    elif isinstance(op, GroupedQuantize):
+        # Adding zeros gives them the sharding and the variance of the scales.
+        pairs = zip(op.measure(*arrays), results[1::2], strict=True)
+        totals[1::2] = [Totals(*(jnp.zeros_like(y) + x for x in own)) for own, y in pairs]
     elif any(value.totals for value in values) and name in primitives.MOVING_ELEMENTS:
         # Indices stay as they are. Scales that were never measured add nothing.
         def moved(field: int) -> list[Any]:
@@ -179,7 +183,7 @@ def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Total
 
             return rebinding.bind(eqn, list(map(operand, values)))
 
-        totals = [Totals(*own) for own in zip(*map(moved, range(len(Totals._fields))), strict=True)]
+        totals = [Totals(*own) for own in zip(*map(moved, range(COUNT)), strict=True)]
     return totals
 
 

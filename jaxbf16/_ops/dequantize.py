@@ -1,7 +1,6 @@
 """`dequantize`: blockwise FP8 back to an ordinary array."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxbf16._core.checks import check_dtype
 from jaxbf16._core.dtypes import FLOATS, DType, Shaped
 from jaxbf16._core.quantized import Block, Quantized, check_quantized, spread
-from jaxbf16._ops.op import Factor, Op, Result
+from jaxbf16._ops.op import Op, Result
 from jaxbf16._sharding.plan import Signature
 
 
@@ -32,16 +31,6 @@ def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
     q = check_quantized("dequantize: q", q)
     op = Dequantize("xla", q.block, check_dtype("dequantize: dtype", dtype, FLOATS))
     return op(q.values, q.scales)[0]
-
-
-def stored_factor(name: str, position: int, q: Callable[[], Quantized]) -> Factor:
-    """An operand that a GEMM gets in FP8, with its scales at `position`."""
-
-    def read() -> tuple[jax.Array, jax.Array]:
-        decoded = dequantize(q())
-        return decoded, decoded
-
-    return Factor(name, position, read)
 
 
 def decode(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:

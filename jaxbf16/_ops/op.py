@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxbf16._core.dtypes import DType, Shaped
+from jaxbf16._ops.totals import Totals
 from jaxbf16._runtime.backends import Backend, kernels_serve
 from jaxbf16._runtime.compat import IrValue, LoweringContext
 from jaxbf16._runtime.config import bf16_sums_allowed
@@ -188,12 +189,12 @@ class Factor(NamedTuple):
 
     Attributes:
         position: That of its scales among the operands, or of its array if the GEMM quantizes it.
-        read: Gives the operand as it came, and as it is multiplied, both as ordinary arrays.
+        measure: Gives its totals, in any shape, from the GEMM's operands alone.
     """
 
     name: str
     position: int
-    read: Callable[[], tuple[jax.Array, jax.Array]]
+    measure: Callable[[], Totals]
 
 
 @dataclasses.dataclass(frozen=True)

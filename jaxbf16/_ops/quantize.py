@@ -1,6 +1,5 @@
 """`quantize`: an array to blockwise FP8, in one or both of the layouts that a GEMM reads."""
 
-import abc
 import dataclasses
 import itertools
 import math
@@ -29,7 +28,6 @@ from jaxbf16._core.quantized import (
     scales_shape,
     spread,
 )
-from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Op, Result
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import Backend, check_backend
@@ -37,8 +35,6 @@ from jaxbf16._sharding.plan import Signature
 
 SMALLEST_SCALE = np.float32(2.0**-126)
 FP8_NAN = np.uint8(0x7F)
-
-Arrays = Sequence[jax.Array]
 
 
 def quantize(
@@ -103,10 +99,6 @@ class QuantizingOp(Op):
         super().__init_subclass__()
         compat.register_dce_rule(cls.primitive, _drop_unused_layout)
 
-    @abc.abstractmethod
-    def roundings(self, operands: Arrays, results: Arrays) -> list[tuple[jax.Array, jax.Array]]:
-        """For each pair of results, the array that was quantized and what they decode to."""
-
     @property
     def blocks(self) -> list[Block]:
         return [block for block in (self.row_major, self.column_major) if block]
@@ -161,18 +153,12 @@ class Quantize(QuantizingOp):
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         """Calls the op, and pairs each array of values with its scales."""
-        return self._paired(self(*operands))
+        results = self(*operands)
+        return list(map(Quantized, results[::2], results[1::2], itertools.cycle(self.blocks)))
 
-    def sources(self, *operands: jax.Array) -> Arrays:
+    def sources(self, *operands: jax.Array) -> Sequence[jax.Array]:
         """The arrays that it quantizes."""
         return operands
-
-    def roundings(self, operands: Arrays, results: Arrays) -> list[tuple[jax.Array, jax.Array]]:
-        sources = [x for x in self.sources(*operands) for _ in self.blocks]
-        return list(zip(sources, map(dequantize, self._paired(results)), strict=True))
-
-    def _paired(self, results: Arrays) -> list[Quantized]:
-        return list(map(Quantized, results[::2], results[1::2], itertools.cycle(self.blocks)))
 
     def signature(self) -> Signature:
         sides = zip("rc", zip(*self.blocks, strict=True), strict=True)

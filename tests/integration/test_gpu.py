@@ -174,6 +174,13 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             "needs 2 or 3 operands, got 4",
         ),
         (
+            "measure",
+            [((1, 8, 8), BF16)],
+            [((5, 1, 8, 1), F32)],
+            {"first": np.int32(1), "second": np.int32(0), "e5m2": False, "power_of_two": True},
+            r"totals must have shape \[6, 1, 8, 1\]",
+        ),
+        (
             "ragged_quantize",
             [((1, 8, 8), BF16), ((1, 2), np.int32)],
             [((4, 3), np.int32), ((1, 8, 8), E4M3), ((1, 8, 1), F32)],

@@ -32,18 +32,6 @@ ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Sha
   return ffi::Error::Success();
 }
 
-ffi::Error GridFor(const Problem& p, int64_t matrices, Grid& grid) {
-  const int64_t row_tiles = CeilDiv(p.padded_rows, kBlock);
-  const int64_t column_tiles = CeilDiv(p.columns, kBlock);
-  if (matrices * row_tiles * column_tiles > std::numeric_limits<int32_t>::max()) {
-    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
-                   Listed(Shape{matrices, p.rows, p.columns}));
-  }
-  grid = {uint32_t(row_tiles), uint32_t(column_tiles),
-          uint32_t(matrices * row_tiles * column_tiles)};
-  return ffi::Error::Success();
-}
-
 ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
                     ffi::RemainingRets results, Blocking row_major, Blocking column_major,
                     bool e5m2, bool power_of_two) {
@@ -73,7 +61,7 @@ ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer ga
   Problem of_gate = QuantizeProblemFor(gate, power_of_two);
   Problem of_up = QuantizeProblemFor(up, power_of_two);
   Grid grid;
-  RETURN_IF_ERROR(GridFor(of_gate, shape[0], grid));
+  RETURN_IF_ERROR(QuantizeGridFor(of_gate, shape[0], grid));
 
   if (gradient.empty()) {
     RETURN_IF_ERROR(
@@ -101,6 +89,18 @@ Problem QuantizeProblemFor(ffi::AnyBuffer x, bool power_of_two) {
           .power_of_two = power_of_two};
 }
 
+ffi::Error QuantizeGridFor(const Problem& p, int64_t matrices, Grid& grid) {
+  const int64_t row_tiles = CeilDiv(p.padded_rows, kBlock);
+  const int64_t column_tiles = CeilDiv(p.columns, kBlock);
+  if (matrices * row_tiles * column_tiles > std::numeric_limits<int32_t>::max()) {
+    return Invalid("quantize: x must have fewer than 2^31 tiles, got shape ",
+                   Listed(Shape{matrices, p.rows, p.columns}));
+  }
+  grid = {uint32_t(row_tiles), uint32_t(column_tiles),
+          uint32_t(matrices * row_tiles * column_tiles)};
+  return ffi::Error::Success();
+}
+
 ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
                                Blocking row_major, Blocking column_major,
                                std::initializer_list<Problem*> problems) {
@@ -122,7 +122,7 @@ ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matric
 ffi::Error RunQuantize(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
                        cudaStream_t stream) {
   Grid grid;
-  RETURN_IF_ERROR(GridFor(p, matrices, grid));
+  RETURN_IF_ERROR(QuantizeGridFor(p, matrices, grid));
   return CheckCuda("quantize", quantize::Launch(p, grid, DTypeOf(input), e5m2, stream));
 }
 

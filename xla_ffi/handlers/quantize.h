@@ -9,6 +9,10 @@ namespace jaxbf16 {
 // Describes x[G, R, C], with no groups and no outputs yet.
 quantize::Problem QuantizeProblemFor(ffi::AnyBuffer x, bool power_of_two);
 
+// Checks that the tiles of so many matrices fit one grid.
+ffi::Error QuantizeGridFor(const quantize::Problem& problem, int64_t matrices,
+                           quantize::Grid& grid);
+
 // Checks `results`, and makes them the problems' outputs. For each problem in turn, they are the
 // values and scales of each layout that was asked for.
 ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,

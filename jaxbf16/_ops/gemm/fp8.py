@@ -14,9 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbf16._core.checks import check_array, check_dtype, check_positive_int, product_shape
 from jaxbf16._core.dtypes import FLOATS, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_quantized
-from jaxbf16._ops.dequantize import decode, stored_factor
+from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
+from jaxbf16._ops.measure import stored_factor
 from jaxbf16._ops.op import Factor, Gemm, Output, Result
 from jaxbf16._runtime.backends import Backend, check_backend, multiprocessor_count
 from jaxbf16._sharding.plan import Plan, Signature
@@ -171,7 +172,10 @@ class Fp8Gemm(BlockwiseGemm):
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
         problem = self.problem(*operands)
-        return [stored_factor("a", 1, lambda: problem.a), stored_factor("b", 3, lambda: problem.b)]
+        return [
+            stored_factor("a", 1, self.backend, lambda: problem.a),
+            stored_factor("b", 3, self.backend, lambda: problem.b),
+        ]
 
     def problem(self, *operands: jax.Array) -> Problem:
         a = Quantized(operands[0], operands[1], self.blocks[0])

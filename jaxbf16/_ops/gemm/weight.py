@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxbf16._core.dtypes import DType, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Quantized
-from jaxbf16._ops.dequantize import dequantize, stored_factor
 from jaxbf16._ops.gemm import sm90
 from jaxbf16._ops.gemm.fp8 import FEW_ROWS, BlockwiseGemm
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
+from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Factor, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._runtime.backends import Backend
@@ -49,10 +49,13 @@ class WeightGemm(BlockwiseGemm):
         return [Result((*batch, *x.shape[len(batch) : -1], n), self.output.dtype)]
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
-        x, w = operands[0], stored_factor("w", len(operands) - 1, lambda: self._weight(operands))
+        x, w = (
+            operands[0],
+            stored_factor("w", len(operands) - 1, self.backend, lambda: self._weight(operands)),
+        )
         if quantizer := self.quantizer:
-            return [Factor("x", 0, lambda: (x, dequantize(quantizer.apply(x)[0]))), w]
-        return [stored_factor("x", 1, lambda: Quantized(x, operands[1], ROW)), w]
+            return [Factor("x", 0, lambda: measure(quantizer, x)[0]), w]
+        return [stored_factor("x", 1, self.backend, lambda: Quantized(x, operands[1], ROW)), w]
 
     def problem(self, *operands: jax.Array) -> Problem:
         values, scales = self.quantizer(operands[0]) if self.quantizer else operands[:2]

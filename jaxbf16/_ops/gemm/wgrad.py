@@ -15,12 +15,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbf16._core.dtypes import F32, Shaped
-from jaxbf16._core.quantized import ROW, TILE, Block, Quantized
-from jaxbf16._ops.dequantize import dequantize, stored_factor
+from jaxbf16._core.quantized import ROW, TILE, Block, Quantized, scales_shape
 from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
+from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._sharding.plan import Signature, numbered
 
 T = TypeVar("T")
@@ -70,8 +71,8 @@ class WgradGemm(_OverTokens, BlockwiseGemm):
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
         return [
-            stored_factor("x", 1, lambda: self._flattened(operands)[0]),
-            stored_factor("dy", 3, lambda: self._flattened(operands)[1]),
+            stored_factor("x", 1, self.backend, lambda: self._flattened(operands)[0]),
+            stored_factor("dy", 3, self.backend, lambda: self._flattened(operands)[1]),
         ]
 
     def problem(self, *operands: jax.Array) -> Problem:
@@ -103,11 +104,12 @@ class QuantizingWgrad(_OverTokens, Composite):
         return self._results((x, dy), x.shape[-1], dy.shape[-1])
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
-        def read(i: int) -> tuple[jax.Array, jax.Array]:
-            op = RoundTokens(self.backend, self.quantizers[i], self.token_ndim)
-            return operands[i], op(operands[i])[0]
+        def totals(i: int) -> Totals:
+            return Totals(
+                *MeasureTokens(self.backend, self.quantizers[i], self.token_ndim)(operands[i])
+            )
 
-        return [Factor(name, i, functools.partial(read, i)) for i, name in enumerate(("x", "dy"))]
+        return [Factor(name, i, functools.partial(totals, i)) for i, name in enumerate(("x", "dy"))]
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
         x, dy = (
@@ -119,24 +121,27 @@ class QuantizingWgrad(_OverTokens, Composite):
 
 
 @dataclasses.dataclass(frozen=True)
-class RoundTokens(Composite):
-    """Takes an operand of `QuantizingWgrad`, and gives in float32 what each device makes of it."""
+class MeasureTokens(Composite):
+    """Takes an operand of `QuantizingWgrad`, and gives the `Totals` of each device's own blocks.
 
-    name = "round_tokens"
+    Those have no shape across devices, so the totals are shared out among the 1x128 blocks.
+    """
+
+    name = "measure_tokens"
 
     quantizer: Quantize
     token_ndim: int
 
     def signature(self) -> Signature:
         labels = [*numbered("token", range(self.token_ndim)), "c"]
-        return Signature([labels], [labels], "c" if self.quantizer.column_major == TILE else "")
+        return Signature([labels], [labels] * COUNT, blocked="c")
 
     def results(self, x: Shaped) -> list[Result]:
-        return [Result(x.shape, F32)]
+        return [Result(scales_shape(x.shape, ROW), F32)] * COUNT
 
-    def expand(self, x: jax.Array) -> list[jax.Array]:
-        [q] = self.quantizer.apply(flatten_tokens(x, self.token_ndim))
-        return [dequantize(q).reshape(x.shape)]
+    def expand(self, x: jax.Array) -> Totals:
+        [totals] = measure(self.quantizer, flatten_tokens(x, self.token_ndim))
+        return totals.shared_among(scales_shape(x.shape, ROW))
 
 
 def flatten_tokens(x: jax.Array, token_ndim: int) -> jax.Array:

@@ -12,12 +12,13 @@ from jax import lax
 
 from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Quantized, blocking_code
-from jaxbf16._ops.dequantize import decode, stored_factor
+from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm, Labels
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
 from jaxbf16._ops.gemm.sm90 import check_sizes
 from jaxbf16._ops.grouped.groups import Pieces, table_type
 from jaxbf16._ops.grouped.op import GroupedOp, flat_rows
+from jaxbf16._ops.measure import stored_factor
 from jaxbf16._ops.op import Factor, Gemm, Output, Result
 from jaxbf16._sharding.plan import Signature
 
@@ -48,8 +49,10 @@ class GroupedGemm(GroupedOp, Gemm):
     def factors(self, *operands: jax.Array) -> list[Factor]:
         x, x_scales, w, w_scales, *_ = operands
         return [
-            stored_factor("x", 1, lambda: Quantized(x, x_scales, ROW)),
-            stored_factor("w", 3, lambda: Quantized(w.view(self.w_dtype), w_scales, TILE)),
+            stored_factor("x", 1, self.backend, lambda: Quantized(x, x_scales, ROW)),
+            stored_factor(
+                "w", 3, self.backend, lambda: Quantized(w.view(self.w_dtype), w_scales, TILE)
+            ),
         ]
 
     def xla_unbatched(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxbf16._core.dtypes import F32, Shaped
-from jaxbf16._core.quantized import BLOCK, Block, Quantized, scales_shape
-from jaxbf16._ops.dequantize import dequantize
+from jaxbf16._core.quantized import BLOCK, ROW, Block, Quantized, scales_shape
 from jaxbf16._ops.grouped.groups import Pieces, group_ends, most_pieces, table_type
 from jaxbf16._ops.grouped.op import GroupedOp, flat_rows
+from jaxbf16._ops.measure import measure
 from jaxbf16._ops.op import Composite, Result
-from jaxbf16._ops.quantize import Arrays, Quantize, QuantizingOp
+from jaxbf16._ops.quantize import Quantize, QuantizingOp
+from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._sharding.plan import Labels, Signature
 
 
@@ -37,14 +38,15 @@ class GroupedQuantize(GroupedOp, QuantizingOp):
         results = self.over(sizes, rows, x)
         return list(map(Quantized, results[::2], results[1::2], self.blocks))
 
-    def roundings(self, operands: Arrays, results: Arrays) -> list[tuple[jax.Array, jax.Array]]:
-        def rounding(block: Block) -> tuple[jax.Array, jax.Array]:
-            quantizer = Quantize(self.backend, self.dtype, self.power_of_two, block)
-            return RoundGroups(self.backend, quantizer, example_ndim=self.example_ndim).of(
-                *operands
-            )
+    def measure(self, *operands: jax.Array) -> list[Totals]:
+        """For each layout, totals in the shape of its scales."""
 
-        return list(map(rounding, self.blocks))
+        def totals(block: Block, scales: Result) -> Totals:
+            quantizer = Quantize(self.backend, self.dtype, self.power_of_two, block)
+            op = MeasureGroups(self.backend, quantizer, example_ndim=self.example_ndim)
+            return op.totals(*operands).shared_among(scales.shape)
+
+        return list(map(totals, self.blocks, self.results(*operands)[1::2]))
 
     def signature(self) -> Signature:
         tokens = self.tokens(may_be_sharded=False)
@@ -91,33 +93,30 @@ class GroupedQuantize(GroupedOp, QuantizingOp):
 
 
 @dataclasses.dataclass(frozen=True)
-class RoundGroups(Composite, GroupedOp):
-    """Takes `x[*batch, *examples, M, C]`, and gives it before and after quantizing, in float32.
+class MeasureGroups(Composite, GroupedOp):
+    """Takes `x[*batch, *examples, M, C]`, and gives the `Totals` of the rows that are in a group.
 
-    Blocks start anew at each group and each shard. Rows that are in no group become zeros.
+    Blocks start anew at each group and each shard, so the totals are shared out among 1x128 blocks.
     """
 
-    name = "round_groups"
+    name = "measure_groups"
 
     quantizer: Quantize
 
-    def of(self, *operands: jax.Array) -> tuple[jax.Array, jax.Array]:
-        before, after = self(*operands)
-        return before, after
+    def totals(self, *operands: jax.Array) -> Totals:
+        return Totals(*self(*operands))
 
     def signature(self) -> Signature:
-        tokens, blocked = self.tokens(), "c" if self.quantizer.blocks[0][1] == BLOCK else ""
-        return self.labelled(tokens, [[*tokens, "c"]], [[*tokens, "c"]] * 2, blocked)
+        tokens = self.tokens()
+        return self.labelled(tokens, [[*tokens, "c"]], [[*tokens, "c"]] * COUNT, blocked="c")
 
     def results(self, *operands: Shaped) -> list[Result]:
         batch = self.batch_shape(operands)
-        return [Result((*batch, *operands[0].shape[len(batch) :]), F32)] * 2
+        return [Result(scales_shape((*batch, *operands[0].shape[len(batch) :]), ROW), F32)] * COUNT
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
         return self.map_over_batch(self._expand_unbatched, operands)
 
-    def _expand_unbatched(self, sizes: jax.Array, rows: int, x: jax.Array) -> list[jax.Array]:
-        pieces = Pieces.cut(sizes, rows, BLOCK)
-        before = pieces.gather(flat_rows(x))
-        after = dequantize(self.quantizer.apply(before)[0])
-        return [pieces.scatter(own, len(sizes) * rows) for own in (before.astype(F32), after)]
+    def _expand_unbatched(self, sizes: jax.Array, rows: int, x: jax.Array) -> Totals:
+        [totals] = measure(self.quantizer, Pieces.cut(sizes, rows, BLOCK).gather(flat_rows(x)))
+        return totals.shared_among(scales_shape(x.shape, ROW))

@@ -10,11 +10,12 @@ from jax import lax
 
 from jaxbf16._core.dtypes import BF16, F32, Shaped
 from jaxbf16._core.quantized import BLOCK, COLUMN, TILE, Block, Quantized
-from jaxbf16._ops.dequantize import decode, stored_factor
+from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.grouped.gemm import custom_call, float32_product
 from jaxbf16._ops.grouped.groups import Pieces
 from jaxbf16._ops.grouped.op import GroupedOp, flat_rows
-from jaxbf16._ops.grouped.quantize import GroupedQuantize, RoundGroups
+from jaxbf16._ops.grouped.quantize import GroupedQuantize, MeasureGroups
+from jaxbf16._ops.measure import stored_factor
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._sharding.plan import Signature
@@ -56,7 +57,10 @@ class GroupedWgradGemm(_OverGroups):
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
         x, dy = self._unpack(*operands)
-        return [stored_factor("x", 1, lambda: x), stored_factor("dy", 3, lambda: dy)]
+        return [
+            stored_factor("x", 1, self.backend, lambda: x),
+            stored_factor("dy", 3, self.backend, lambda: dy),
+        ]
 
     def flops(self, *operands: Shaped) -> int:
         """The rows that pad each group to whole blocks do not count."""
@@ -95,8 +99,8 @@ class GroupedQuantizingWgrad(Composite, _OverGroups):
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
         def factor(i: int, name: str) -> Factor:
-            op = RoundGroups(self.backend, self.quantizers[i], example_ndim=self.example_ndim)
-            return Factor(name, i, functools.partial(op.of, operands[i], *operands[2:]))
+            op = MeasureGroups(self.backend, self.quantizers[i], example_ndim=self.example_ndim)
+            return Factor(name, i, functools.partial(op.totals, operands[i], *operands[2:]))
 
         return [factor(0, "x"), factor(1, "dy")]
 

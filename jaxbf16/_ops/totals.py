@@ -1,5 +1,6 @@
 """The sums from which an operand's statistics follow, in a form that can be merged."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbf16._core.dtypes import F32
 from jaxbf16._sharding.specs import MeshAxes
 
 Reduce = Callable[[jax.Array], jax.Array]
@@ -47,48 +47,14 @@ class Totals(NamedTuple):
         amax = jax.ops.segment_max(self.amax, rows, count)
         return _merged(self, amax, amax[rows], lambda x: jax.ops.segment_sum(x, rows, count))
 
-    def shared_among(self, scales: jax.Array) -> "Totals":
-        """Gives each block an equal share of its matrix's totals, so that they can move alike."""
-        zeros, blocks = jnp.zeros_like(scales), max(scales.shape[-2] * scales.shape[-1], 1)
-        amax, *sums = (x[..., None, None] for x in self)
-        return Totals(zeros + amax, *(zeros + x / blocks for x in sums))
+    def shared_among(self, shape: tuple[int, ...]) -> "Totals":
+        """Gives each element of `shape` an equal share of the whole."""
+        amax, *sums = self.merged()
+        shares = (x / max(math.prod(shape), 1) for x in sums)
+        return Totals(*(jnp.full(shape, x) for x in (amax, *shares)))
 
 
-def measure(
-    source: jax.Array, decoded: jax.Array, scales: jax.Array | None = None, ndim: int = 0
-) -> Totals:
-    """Compares an array with what was made of it, and keeps the first `ndim` axes apart.
-
-    Args:
-        scales: Those of its blocks. With them, one pass over the array is enough.
-    """
-    return _measure(*lax.stop_gradient((source, decoded, scales)), ndim)
-
-
-@jax.jit(static_argnums=3)
-def _measure(source: jax.Array, decoded: jax.Array, scales: jax.Array | None, ndim: int) -> Totals:
-    def largest(x: jax.Array) -> jax.Array:
-        axes = tuple(range(ndim, x.ndim))
-        return jnp.where(jnp.isfinite(x), abs(x), 0).max(axes, initial=0)
-
-    def total(x: jax.Array) -> jax.Array:
-        return x.astype(F32).sum(tuple(range(ndim, x.ndim)))
-
-    x = source.astype(F32)
-    amax = largest(x)
-    # The reciprocal of any number in this range is normal.
-    unit = jnp.clip(amax if scales is None else largest(scales), TINY, 1 / TINY)
-    factor = jnp.expand_dims(1 / unit, range(ndim, x.ndim))
-    exact, rounded = (jnp.where(jnp.isfinite(decoded), a * factor, 0) for a in (x, decoded))
-    to_amax = _squared_ratio(unit, amax)
-    return Totals(
-        amax,
-        error=total((exact - rounded) ** 2) * to_amax,
-        norm=total(exact**2) * to_amax,
-        nonzero=total(x != 0),
-        underflow=total((x != 0) & (decoded == 0)),
-        nonfinite=total(~jnp.isfinite(x)),
-    )
+COUNT = len(Totals._fields)
 
 
 @jax.jit(static_argnums=1)
@@ -99,12 +65,12 @@ def _merged_along(totals: Totals, axis: int | None) -> Totals:
 
 def _merged(totals: Totals, amax: jax.Array, of_each: jax.Array, add: Reduce) -> Totals:
     """`of_each` is `amax` again, in a shape that broadcasts against `totals`."""
-    weight = _squared_ratio(totals.amax, of_each)
+    weight = squared_ratio(totals.amax, of_each)
     return Totals(
         amax, add(totals.error * weight), add(totals.norm * weight), *map(add, totals[3:])
     )
 
 
-def _squared_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
+def squared_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
     """XLA would multiply by `1 / b`, which vanishes near the top of float32's range."""
     return jnp.exp2(2 * (jnp.log2(jnp.maximum(a, TINY)) - jnp.log2(jnp.maximum(b, TINY))))
