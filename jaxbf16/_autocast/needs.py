@@ -139,7 +139,8 @@ def _of_operands(eqn: Eqn, of_results: Needs) -> list[Need]:
     if name in ("optimization_barrier", "device_put"):
         return list(of_results)
     need = _union(of_results)
-    if name in primitives.PRODUCTS:
+    # An `einsum` that sums nothing is a multiplication.
+    if name in primitives.PRODUCTS and (name != "dot_general" or params["dimension_numbers"][0][0]):
         return [role_of(need)] * len(eqn.invars)
     is_opaque = name in primitives.KERNELS or primitives.is_ours(eqn)
     return [Need.NONE if is_opaque else _before(eqn, need)] * len(eqn.invars)

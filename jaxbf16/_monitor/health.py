@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from tabulate import tabulate
 
-from jaxbf16._monitor.origins import Origin, Place, Stack
+from jaxbf16._monitor.origins import Origin, Place, Step
 from jaxbf16._monitor.tagged import Record
 from jaxbf16._ops.totals import COUNT, Totals
 
@@ -115,7 +115,7 @@ def _layer_suffixes(weight: Origin, shape: tuple[int, ...]) -> list[str]:
     indices = [
         [index] if isinstance(index, int) else range(index.first, index.first + next(lengths))
         for index in weight.layers
-        if not isinstance(index, Stack)
+        if isinstance(index, int | Step)
     ]
     return ["".join(f"[{i}]" for i in layer) for layer in itertools.product(*indices)]
 

@@ -22,7 +22,11 @@ class Stack(NamedTuple):
     first: int = 0
 
 
-Index = int | Step | Stack
+class Copies(NamedTuple):
+    """A leading axis along which a scan has stacked one weight, once for each step."""
+
+
+Index = int | Step | Stack | Copies
 
 
 class Origin(NamedTuple):
@@ -34,21 +38,24 @@ class Origin(NamedTuple):
 
     def indexed(self, pick: Callable[[int], Index]) -> "Origin":
         """After a choice along the leading axis. `pick` takes the number of its first layer."""
-        for at, index in enumerate(self.layers):
-            if isinstance(index, Stack):
-                layers = (*self.layers[:at], pick(index.first), *self.layers[at + 1 :])
-                return self._replace(layers=layers)
-        return self._replace(layers=(*self.layers, pick(0)))
+        at = self._leading_axis()
+        before, found, after = self.layers[:at], self.layers[at : at + 1], self.layers[at + 1 :]
+        axis = found[0] if found else Stack()
+        chosen = [pick(axis.first)] if isinstance(axis, Stack) else []
+        return self._replace(layers=(*before, *chosen, *after))
 
     def stacked(self, scan: Place) -> "Origin":
         """As one of the results that `scan` stacks."""
+        if not self.moves_with(scan):
+            at = self._leading_axis()
+            return self._replace(layers=(*self.layers[:at], Copies(), *self.layers[at:]))
         layers = [
             Stack(i.first) if isinstance(i, Step) and i.scan == scan else i for i in self.layers
         ]
         return self._replace(layers=tuple(layers))
 
     def moves_with(self, scan: Place) -> bool:
-        return self.stacked(scan) != self
+        return any(isinstance(index, Step) and index.scan == scan for index in self.layers)
 
     def after(self, eqn: Eqn, result: int) -> "Origin":
         """That of a result of `eqn`, if this is its first operand's."""
@@ -62,7 +69,12 @@ class Origin(NamedTuple):
             return self.indexed(lambda first: Stack(first + int(start)))
         if name == "unstack" and params["axis"] == 0:
             return self.indexed(lambda first: first + result)
-        is_stack = any(isinstance(index, Stack) for index in self.layers)
+        is_stack = self._leading_axis() < len(self.layers)
         if name == "squeeze" and 0 in params["dimensions"] and is_stack:
             return self.indexed(lambda first: first)
         return self
+
+    def _leading_axis(self) -> int:
+        """Where that is among the indices, or their end if none stands for an axis."""
+        axes = (at for at, index in enumerate(self.layers) if isinstance(index, Stack | Copies))
+        return next(axes, len(self.layers))

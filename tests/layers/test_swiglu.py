@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+from explained import fp8_paths
 from jax import P
 from meshes import AUTO, EXPLICIT, run_sharded
 from programs import custom_calls, equations, lowered_for_cuda
 from reference import BF16, COLUMN, E4M3, E5M2, F32, ROW, TILE, assert_close, decode, f64, varied
 
-from jaxbf16 import Recipe, autocast, explain, prequantize, saveable, swiglu
+from jaxbf16 import Recipe, autocast, prequantize, saveable, swiglu
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 
 # A last bit of the gate can move a hidden value by a whole FP8 step. Quantizing itself costs 6e-2.
@@ -162,7 +163,7 @@ def test_stored_weights_under_autocast(rng):
     stored = [reference.quantize(w.T, TILE) for w in weights]
     layer = autocast(lambda ws, x: swiglu(x, *(w.mT for w in ws)), fp8=Recipe())
     assert_close(jax.jit(layer)(stored, x), expected_passes(x, *weights, dy, Recipe())[0], BOUND)
-    assert explain(layer, stored, x).count("FP8") == 3
+    assert len(fp8_paths(layer, stored, x)) == 3
 
 
 def test_no_tokens_give_zero_gradients(rng):
