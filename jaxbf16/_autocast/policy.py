@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxbf16._autocast import stored
@@ -91,7 +91,8 @@ def _convert(eqn: Eqn, value: Value) -> Value:
     [array] = bind(eqn, [value.to(F32) if dtype == F32 else value.array], new_dtype=dtype)
     if dtype not in FLOATS:
         return Value(array, facts=value.facts._replace(constant=None))
-    constant = value.facts.constant and float(jnp.dtype(dtype).type(value.facts.constant))
+    with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
+        constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
     return Value(array, value.stored, value.facts._replace(constant=constant))
 
 

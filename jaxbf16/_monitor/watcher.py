@@ -27,6 +27,7 @@ from jaxbf16._ops.quantize import Quantize, QuantizingOp
 from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
+from jaxbf16._runtime.warn import warn_once
 from jaxbf16._sharding.specs import as_axes, mapped_count, varying_axes
 from jaxbf16._tracing import primitives, rebinding
 
@@ -195,6 +196,8 @@ def _hidden_program(eqn: Eqn, values: list[Tagged]) -> Traced | None:
         primitives.is_ours(inner) or isinstance(inner.params.get("op"), QuantizingOp)
         for inner in primitives.equations_in(eqn)
     )
+    if has_ours and compat.body_of(eqn) is None:
+        warn_once(f"monitor does not see the FP8 products inside {eqn.primitive.name}.")
     matters = has_ours or len(eqn.outvars) > 1 or any(value.totals for value in values)
     return compat.body_of(eqn) if matters else None
 

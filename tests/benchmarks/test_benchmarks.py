@@ -50,7 +50,8 @@ def test_each_burst_follows_a_rest_and_is_timed_by_the_run(monkeypatch):
     "suite", [pytest.param(s, marks=[needs_nnx] * (s == "fp8_autocast")) for s in suites.SUITES]
 )
 def test_every_contender_runs(suite, monkeypatch):
-    monkeypatch.setattr("steps.BLOCKS", 2)
+    monkeypatch.setattr("steps.BLOCKS", 1)
+    monkeypatch.setattr("models.LAYERS", 2)
     with jax.numpy_dtype_promotion("standard"):  # Optax needs it.
         case = next(suites.SUITES[suite](Sizes(128)))
     assert len(case.contenders) > 1

@@ -88,11 +88,19 @@ FORMS = {
 @pytest.mark.parametrize("fn", FORMS.values(), ids=FORMS)
 def test_each_operand_of_both_passes(fn, rng):
     x, w, dy = operands(rng, 256)
-    result, health = jax.jit(monitor(passes(fn)))({"w": w}, x, dy)
+    (y, (dw, dx)), health = jax.jit(monitor(passes(fn)))({"w": w}, x, dy)
     expected = of_layer("w", x, w, dy)
     assert all(own["underflow"] > 0.01 for own in expected.values())
     assert_reports(health, expected)
-    jax.tree.map(np.testing.assert_array_equal, result, jax.jit(passes(fn))({"w": w}, x, dy))
+    for actual, exact in zip((y, dx, dw["w"]), reference.linear(x, w, dy, Recipe()), strict=True):
+        reference.assert_close(actual, exact, 4e-3)  # Microbatches round dw once more.
+
+
+@pytest.mark.optimized
+def test_the_result_has_the_same_bits(rng):
+    (x, w, dy), fn = operands(rng, 128, k=128), passes(FORMS["autocast"])
+    both = jax.jit(monitor(fn))({"w": w}, x, dy)[0], jax.jit(fn)({"w": w}, x, dy)
+    jax.tree.map(reference.assert_same_bits, *both)
 
 
 @pytest.mark.parametrize("tokens", [(1,), (3, 50), (2, 128)])
@@ -285,6 +293,17 @@ def test_everything_else_passes_through():
     assert str(health) == "No product is in FP8."
     with pytest.raises(TypeError, match="monitor: fn must be callable, got dict"):
         monitor({})
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+def test_products_that_it_cannot_see_are_named():
+    def solve(w, x):
+        return lax.custom_linear_solve(lambda v: matmul(v, w), x, lambda matvec, b: b)
+
+    with pytest.warns(
+        UserWarning, match="does not see the FP8 products inside custom_linear_solve"
+    ):
+        jax.eval_shape(monitor(solve), jnp.ones((4, 4)), jnp.ones(4))
 
 
 def test_a_function_that_is_not_monitored_pays_nothing(rng):

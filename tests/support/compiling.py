@@ -10,15 +10,14 @@ from jax._src import compiler
 # This is part of the key of JAX's caches. Clearing those would slow every later test.
 cache_key = jax.make_user_context(())
 
-# Up to JAX 0.10, XLA still has its older emitters, which compile sooner.
-OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-QUICK_FLAGS = " ".join(
-    [
-        "--xla_backend_optimization_level=0",
-        "--xla_llvm_disable_expensive_passes=true",
-        *(f"--{name}=false" for name in OLDER_EMITTERS),
-    ]
-)
+QUICK_OPTIONS = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    # Up to JAX 0.10, XLA still has its older emitters, which compile sooner.
+    **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
+}
+QUICK_FLAGS = " ".join(f"--{name}={str(value).lower()}" for name, value in QUICK_OPTIONS.items())
 
 
 def compiled_apart(key):
@@ -36,11 +35,8 @@ def quickly():
     usual = compiler.get_compile_options
 
     def options(*args, env_options_overrides=None, **kwargs):
-        overrides = OLDER_EMITTERS | (env_options_overrides or {})
-        result = usual(*args, env_options_overrides=overrides, **kwargs)
-        debug = result.executable_build_options.debug_options
-        debug.xla_backend_optimization_level, debug.xla_llvm_disable_expensive_passes = 0, True
-        return result
+        overrides = QUICK_OPTIONS | (env_options_overrides or {})
+        return usual(*args, env_options_overrides=overrides, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch, compiled_apart("quick"):
         patch.setattr(compiler, "get_compile_options", options)
