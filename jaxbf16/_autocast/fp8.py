@@ -29,6 +29,10 @@ def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
 
     sides = (1, 0) if eqn.primitive.name == "dot_general" else (1,)
     candidates = [i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1]
+    # Both are activations, to which a parameter such as a position was added.
+    leaves = {values[i].leaf for i in candidates}
+    if len(candidates) == 2 and all(leaf and leaf.altered for leaf in leaves):
+        return None
     return max(candidates, key=rank, default=None)
 
 

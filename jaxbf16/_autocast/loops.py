@@ -40,7 +40,7 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
     pieces = list(zip(runs, _cut(xs, runs), strict=True))
     for run, piece in reversed(pieces) if params["reverse"] else pieces:
         length = len(run) if len(runs) > 1 else params["length"]
-        stacks = [x.changing_leaf(layers=(*x.leaf.layers, run)) if x.leaf else x for x in piece]
+        stacks = [x.with_leaf(x.leaf and x.leaf.in_scan(run)) for x in piece]
         carry, parts[run] = lax.scan(
             step, carry, stacks, length, params["reverse"], params["unroll"]
         )
@@ -68,10 +68,12 @@ def in_while(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Val
         return _as_declared(runner, traced, own, [value.recast(value.array) for value in inputs])
 
     of_body = needs.in_loop(eqn, of_results)
-    carry = lax.while_loop(
+    carry, _ = rebinding.while_like(
+        eqn,
         lambda carry: run(params["cond_jaxpr"], values[:middle], (), carry)[0],
-        lambda carry: run(params["body_jaxpr"], values[middle:start], of_body, carry),
+        lambda carry, _: (run(params["body_jaxpr"], values[middle:start], of_body, carry), None),
         as_declared(values[start:], eqn.invars[start:]),
+        None,
     )
     return _with_weights_handed_on(eqn, values, carry)
 

@@ -26,10 +26,12 @@ class Need(enum.Flag):
     """What a value reaches before any product. A cast to 16 bits ends the first two."""
 
     NONE = 0
-    MAGNIFIED = enum.auto()  # An exponential, an angle, a rounding or a choice.
+    MAGNIFIED = enum.auto()  # An exponential, an angle, a rounding, a threshold or a choice.
     RETURNED_WIDE = enum.auto()
     RETURNED = enum.auto()
-    SUMMED = enum.auto()  # With no arithmetic on the way.
+    # These two have no arithmetic on the way.
+    SUMMED = enum.auto()
+    INTEGER = enum.auto()
     SOFTMAX = enum.auto()  # Or a choice of tokens.
     CHOICE = enum.auto()  # Of experts.
     # It is, as a whole, an operand of such a product.
@@ -151,7 +153,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
     name = eqn.primitive.name
     if name == "convert_element_type":
         if not _is_float(eqn.outvars[0]):
-            return Need.MAGNIFIED
+            is_integer = jnp.issubdtype(eqn.params["new_dtype"], jnp.integer)
+            return Need.MAGNIFIED | Need.INTEGER if is_integer else Need.NONE
         return need & ~PRECISION if is_narrow(eqn.params["new_dtype"]) else need
     if name in primitives.SLICES or name == "gather":
         return need & ~ROLES
@@ -159,9 +162,18 @@ def _before(eqn: Eqn, need: Need) -> Need:
         return need
     if name in ("exp", "exp2") and Need.SUMMED in need:
         need |= Need.SOFTMAX
-    need &= ~Need.SUMMED
+    need &= ~(Need.SUMMED | Need.INTEGER)
     if name in primitives.SUMS:
         return need & ~LOGITS | Need.SUMMED
+    if name in primitives.COMPARISONS:
+        # Rounding keeps a sign, and a NaN.
+        first, second = eqn.invars
+        is_sign = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
+        return Need.NONE if is_sign or first is second else Need.MAGNIFIED
+    if (
+        name == "sort" and len(eqn.invars) == 1
+    ):  # Without indices, as for a median, it chooses nothing.
+        return need
     if name in primitives.CHOICES:
         axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]
         samples = is_many(eqn.invars[0].aval.shape[np.ravel(axes)[0]])

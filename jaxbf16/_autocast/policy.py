@@ -18,6 +18,7 @@ from jaxbf16._distributed.collectives import all_gather, psum
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._sharding.linear_maps import vary
 from jaxbf16._tracing import primitives
+from jaxbf16._tracing.numbering import Numbering
 from jaxbf16._tracing.rebinding import bind
 
 REPEATING = {"broadcast_in_dim", "tile", "gather"}
@@ -36,13 +37,15 @@ def apply(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
         return [values[0].recast(vary(values[0].array, eqn.params["axes"]))]
 
     results = _compute(eqn, values)
-    # Weights that are gathered, placed or joined are still weights.
+    # Weights that are gathered, placed, padded or joined are still weights.
     if name == "all_gather":
         return [values[0].holding(results[0])]
     if name in ("device_put", "optimization_barrier"):
         return list(map(Value.recast, values, results))
-    if name in ("stack", "concatenate") and all(value.leaf for value in values):
-        return [Value(results[0]).with_leaf(Leaf.joined([v.leaf for v in values if v.leaf]))]
+    if name in ("stack", "concatenate", "pad"):
+        parts = [value.leaf for value in values if not value.is_scalar]
+        if (leaves := [leaf for leaf in parts if leaf]) and len(leaves) == len(parts):
+            return [Value(results[0]).with_leaf(Leaf.joined(leaves))]
     if name in primitives.CHEAP and values and name not in primitives.SUMS:
         return [_following(eqn, values, result) for result in results]
     return list(map(Value, results))
@@ -106,8 +109,14 @@ def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
         return [Value(y, facts=Facts(True, moved.facts.constant)) for y in arrays]
     if not (moved.leaf and _is_view(eqn)):
         return list(map(Value, arrays))
-    in_fp8 = moved.stored and stored.moved(eqn, moved.stored, indices)
-    return list(map(moved.holding, arrays, in_fp8) if in_fp8 else map(moved.holding, arrays))
+    in_fp8 = (moved.stored and stored.moved(eqn, moved.stored, indices)) or [None] * len(arrays)
+    # A squeeze or an unstack drops the axis that was numbered.
+    drops_axis = eqn.outvars[0].aval.ndim < eqn.invars[0].aval.ndim
+    numbering = Numbering() if drops_axis else moved.leaf.numbering
+    return [
+        moved.holding(*own).changing_leaf(numbering=numbering.after(eqn, i) or numbering)
+        for i, own in enumerate(zip(arrays, in_fp8, strict=True))
+    ]
 
 
 def _is_view(eqn: Eqn) -> bool:

@@ -81,8 +81,14 @@ def note_on(leaf: Leaf | None, precision: Precision) -> Note:
     if leaf is None:
         return Note("")
     runs = leaf.layers if any(rule.reads_layers for rule in precision.rules) else ()
-    layers = (f"[{run.start}]" if len(run) == 1 else f"[{run.start}:{run.stop}]" for run in runs)
-    return Note(leaf.path, "".join(layers))
+    return Note(leaf.path, "".join(map(_as_index, runs)))
+
+
+def _as_index(layers: range) -> str:
+    run = layers if layers.step > 0 else layers[::-1]
+    if len(run) < 2:
+        return f"[{run.start}]"
+    return f"[{run[0]}:{run[-1] + 1}{f':{run.step}' * (run.step > 1)}]"
 
 
 def why_left_alone(eqn: Eqn) -> str:
@@ -129,9 +135,11 @@ def _by_default(
 ) -> Choice:
     role = needs.role_of(need) | (leaf.role if leaf else Need.NONE)
     why = _why_not_fp8(eqn, side, leaf, need & Need.RETURNED | role, precision)
-    if why and Need.ROUTER in role:  # Rounding an operand would change which experts are chosen.
+    # Rounding an operand would change which experts are chosen, or an index.
+    if (why and Need.ROUTER in role) or Need.INTEGER in need:
         declared = {atom.aval.dtype for atom in eqn.invars[:2]}
-        return Choice(declared.pop() if len(declared) == 1 else F32, remark="it is a router")
+        why = "it gives integers" if Need.INTEGER in need else "it is a router"
+        return Choice(declared.pop() if len(declared) == 1 else F32, remark=why)
     return Choice(precision.dtype, None if why else precision.fp8, why)
 
 

@@ -59,9 +59,11 @@ class Precision(NamedTuple):
         if not self.rules or not isinstance(length, int):  # An export's length can be symbolic.
             return [range(length if isinstance(length, int) else 1)]
 
-        def decisions(layer: int) -> list[Rule | None]:
+        def decisions(at: int) -> list[Rule | None]:
             return [
-                self._first(path, [*(run.start for run in leaf.layers), layer, *inner])
+                self._first(
+                    path, [*(run.start for run in leaf.in_scan(range(at, at + 1)).layers), *inner]
+                )
                 for stack in stacks
                 if (leaf := stack.leaf) and stack.array.ndim > 2
                 for path in leaf.paths

@@ -14,6 +14,7 @@ from jaxbf16._core.dtypes import F32, FLOATS, DType
 from jaxbf16._core.quantized import Quantized
 from jaxbf16._layers.weights import Prequantized
 from jaxbf16._runtime.compat import Atom
+from jaxbf16._tracing.numbering import Numbering
 
 Stored = Quantized | Prequantized
 
@@ -28,6 +29,7 @@ class Leaf(NamedTuple):
         altered: Whether other arithmetic was done on it, such as a mask's.
         role: HEAD or ROUTER, if some product uses it as one.
         layers: For each scan that it entered as a stack, the layers that this body runs.
+        numbering: That of the layers along its leading axis, if it is a stack.
         cuts: For each axis that a `shard_map` has divided, a shard's length and their number.
     """
 
@@ -37,6 +39,7 @@ class Leaf(NamedTuple):
     altered: bool = False
     role: Need = Need.NONE
     layers: tuple[range, ...] = ()
+    numbering: Numbering = Numbering()
     cuts: tuple[tuple[int, int], ...] = ()
 
     @classmethod
@@ -47,6 +50,11 @@ class Leaf(NamedTuple):
             quantized=any(leaf.quantized for leaf in leaves),
             altered=any(leaf.altered for leaf in leaves),
         )
+
+    def in_scan(self, positions: range) -> "Leaf":
+        """As the body of a scan over those positions of the stack sees it."""
+        layers = (*self.layers, self.numbering.of(positions))
+        return self._replace(layers=layers, numbering=Numbering())
 
     @property
     def path(self) -> str:

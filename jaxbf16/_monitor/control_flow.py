@@ -11,12 +11,13 @@ from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jaxbf16._monitor.origins import Place, Step
-from jaxbf16._monitor.tagged import Outcome, Record, Tagged
+from jaxbf16._monitor.tagged import Outcome, Record, Tagged, Tags
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Eqn, Traced
+from jaxbf16._runtime.warn import warn_once
 from jaxbf16._sharding.linear_maps import vary
 from jaxbf16._sharding.specs import as_axes
-from jaxbf16._tracing import rebinding
+from jaxbf16._tracing import primitives, rebinding
 from jaxbf16._tracing.forwarding import handed_on
 
 Values = list[Tagged]
@@ -39,7 +40,7 @@ class Runner(Protocol):
 
     def at(self, number: int, **changes: Any) -> Self: ...
 
-    def fresh(self, array: Any) -> Tagged: ...
+    def variance(self, array: Any) -> frozenset[Hashable]: ...
 
     def run(self, traced: Traced, values: Sequence[Tagged]) -> Outcome: ...
 
@@ -103,7 +104,7 @@ def _in_scan(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
             x.with_each_origin(lambda own: own.indexed(functools.partial(Step, scan)))
             for x in slices
         ]
-        carried = _carried(inside, eqn, values, carry)
+        carried = _carried(inside, eqn, values[start:stop], carry)
         results, records = inside.run(params["jaxpr"], [*values[:start], *carried, *xs])
         return [result.array for result in results[: len(carry)]], (results[len(carry) :], records)
 
@@ -113,7 +114,7 @@ def _in_scan(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
     ys, records = outcome
     stacks = [y.with_each_origin(lambda own: own.stacked(scan)) for y in ys]
     # Steps that share a weight share its rows.
-    return _carried(runner, eqn, values, carry) + stacks, [
+    return _carried(runner, eqn, values[start:stop], carry) + stacks, [
         r if r.label.weight.moves_with(scan) else Record(r.totals.merged(0), r.label)
         for r in records
     ]
@@ -124,29 +125,32 @@ def _in_while(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
     middle, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
     def once(carry: list[Any]) -> tuple[list[Any], list[Record]]:
-        operands = values[middle:start] + _carried(runner, eqn, values, carry)
+        operands = values[middle:start] + _carried(runner, eqn, values[start:], carry)
         results, records = runner.at(0).run(params["body_jaxpr"], operands)
         return [result.array for result in results], records
 
-    def body(state: tuple[list[Any], list[Record]]) -> tuple[list[Any], list[Record]]:
-        carry, records = once(state[0])
-        pairs = zip(state[1], records, strict=True)
+    def step(carry: list[Any], before: list[Record]) -> tuple[list[Any], list[Record]]:
+        carry, records = once(carry)
+        pairs = zip(before, records, strict=True)
         return carry, [Record(old.totals.merged_with(new.totals), new.label) for old, new in pairs]
 
-    def goes_on(state: tuple[list[Any], list[Record]]) -> Any:
-        return jaxpr_as_fun(params["cond_jaxpr"])(*arrays[:middle], *state[0])[0]
+    def goes_on(carry: list[Any]) -> Any:
+        return jaxpr_as_fun(params["cond_jaxpr"])(*arrays[:middle], *carry)[0]
 
+    if primitives.holds_ours(params["cond_jaxpr"]):
+        warn_once("monitor does not see the FP8 products inside the condition of a while loop.")
     nothing = _zeros(_result_types(once, arrays[start:])[1])
-    carry, records = lax.while_loop(goes_on, body, (arrays[start:], nothing))
-    return _carried(runner, eqn, values, carry), records
+    carry, records = rebinding.while_like(eqn, goes_on, step, arrays[start:], nothing)
+    return _carried(runner, eqn, values[start:], carry), records
 
 
-def _carried(runner: Runner, eqn: Eqn, values: Values, carry: list[Any]) -> Values:
-    """An operand that the loop only hands on is what it was."""
-    operands = (handed_on(eqn, i) for i in range(len(carry)))
+def _carried(runner: Runner, eqn: Eqn, initial: Values, carry: list[Any]) -> Values:
+    """What a loop only hands on is what it was. A weight that it trains keeps its name."""
     return [
-        runner.at(-3 - i).fresh(array) if operand is None else values[operand]
-        for i, (array, operand) in enumerate(zip(carry, operands, strict=True))
+        value
+        if handed_on(eqn, i) is not None
+        else Tagged(array, tags=Tags(value.tags.origins, runner.variance(array)))
+        for i, (array, value) in enumerate(zip(carry, initial, strict=True))
     ]
 
 

@@ -113,7 +113,7 @@ def _weight_names(weights: Sequence[Origin]) -> dict[tuple[Place, str], str]:
 def _layer_suffixes(weight: Origin, shape: tuple[int, ...]) -> list[str]:
     lengths = iter(shape)
     indices = [
-        [index] if isinstance(index, int) else range(index.first, index.first + next(lengths))
+        [index] if isinstance(index, int) else index.numbering.of(range(next(lengths)))
         for index in weight.layers
         if isinstance(index, int | Step)
     ]

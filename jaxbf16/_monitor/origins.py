@@ -1,25 +1,25 @@
 """Which weight an array was made from, and which layers of it. That names a product's rows."""
 
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxbf16._runtime.compat import Eqn
+from jaxbf16._tracing.numbering import Numbering
 
 Place = tuple[int, ...]  # The number of an equation in each of the programs that enclose it.
 
 
 class Step(NamedTuple):
-    """The layer that a scan is at, counted from `first`."""
+    """The layer that a scan is at."""
 
     scan: Place
-    first: int = 0
+    numbering: Numbering = Numbering()
 
 
 class Stack(NamedTuple):
-    """The layers along the array's leading axis, counted from `first`."""
+    """The layers along the array's leading axis."""
 
-    first: int = 0
+    numbering: Numbering = Numbering()
 
 
 class Copies(NamedTuple):
@@ -36,12 +36,12 @@ class Origin(NamedTuple):
     path: str = ""
     layers: tuple[Index, ...] = ()
 
-    def indexed(self, pick: Callable[[int], Index]) -> "Origin":
-        """After a choice along the leading axis. `pick` takes the number of its first layer."""
+    def indexed(self, pick: Callable[[Numbering], Index]) -> "Origin":
+        """After a choice along the leading axis. `pick` takes the numbering of that."""
         at = self._leading_axis()
         before, found, after = self.layers[:at], self.layers[at : at + 1], self.layers[at + 1 :]
         axis = found[0] if found else Stack()
-        chosen = [pick(axis.first)] if isinstance(axis, Stack) else []
+        chosen = [pick(axis.numbering)] if isinstance(axis, Stack) else []
         return self._replace(layers=(*before, *chosen, *after))
 
     def stacked(self, scan: Place) -> "Origin":
@@ -50,7 +50,7 @@ class Origin(NamedTuple):
             at = self._leading_axis()
             return self._replace(layers=(*self.layers[:at], Copies(), *self.layers[at:]))
         layers = [
-            Stack(i.first) if isinstance(i, Step) and i.scan == scan else i for i in self.layers
+            Stack(i.numbering) if isinstance(i, Step) and i.scan == scan else i for i in self.layers
         ]
         return self._replace(layers=tuple(layers))
 
@@ -62,16 +62,13 @@ class Origin(NamedTuple):
         name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
         if len(shape) < 3:
             return self
-        if name == "slice" and eqn.outvars[0].aval.shape[0] != shape[0]:
-            return self.indexed(lambda first: Stack(first + params["start_indices"][0]))
-        if name == "split" and params["axis"] == 0:
-            start = list(itertools.accumulate(params["sizes"], initial=0))[result]
-            return self.indexed(lambda first: Stack(first + int(start)))
+        if Numbering().after(eqn, result):
+            return self.indexed(lambda own: Stack(own.after(eqn, result) or own))
         if name == "unstack" and params["axis"] == 0:
-            return self.indexed(lambda first: first + result)
+            return self.indexed(lambda own: own.first + result * own.stride)
         is_stack = self._leading_axis() < len(self.layers)
         if name == "squeeze" and 0 in params["dimensions"] and is_stack:
-            return self.indexed(lambda first: first)
+            return self.indexed(lambda own: own.first)
         return self
 
     def _leading_axis(self) -> int:

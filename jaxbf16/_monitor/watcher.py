@@ -23,7 +23,7 @@ from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
 from jaxbf16._ops.grouped.quantize import GroupedQuantize
 from jaxbf16._ops.measure import measure
 from jaxbf16._ops.op import Gemm, layer_among
-from jaxbf16._ops.quantize import Quantize, QuantizingOp
+from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
@@ -58,11 +58,10 @@ class Watcher:
     def at(self, number: int, **changes: Any) -> "Watcher":
         return dataclasses.replace(self, place=(*self.place, number), **changes)
 
-    def fresh(self, array: Any) -> Tagged:
-        """An array that comes from no weight."""
-        typed = varying_axes(array) if isinstance(jax.typeof(array), jax.core.ShapedArray) else ()
-        origin = Origin(self.place, layers=self.steps)
-        return Tagged(array, tags=Tags((origin,), self.unchecked.union(typed)))
+    def variance(self, array: Any) -> frozenset[Hashable]:
+        """The axes along which it may vary, for all that its type shows."""
+        is_array = isinstance(jax.typeof(array), jax.core.ShapedArray)
+        return self.unchecked.union(varying_axes(array) if is_array else ())
 
     def run(self, traced: Traced, values: Sequence[Tagged]) -> Outcome:
         jaxpr, records = compat.opened(traced), []
@@ -192,14 +191,15 @@ def _hidden_program(eqn: Eqn, values: list[Tagged]) -> Traced | None:
     """What a layer or a function with a custom rule computes, if there is anything to see in it."""
     if isinstance(eqn.params.get("layer"), Layer):
         return jax.make_jaxpr(functools.partial(evaluate, **eqn.params))(*(v.array for v in values))
-    has_ours = any(
-        primitives.is_ours(inner) or isinstance(inner.params.get("op"), QuantizingOp)
-        for inner in primitives.equations_in(eqn)
-    )
-    if has_ours and compat.body_of(eqn) is None:
-        warn_once(f"monitor does not see the FP8 products inside {eqn.primitive.name}.")
+    body, programs = compat.body_of(eqn), primitives.programs_in(eqn)
+    has_ours = any(map(primitives.holds_ours, programs))
+    # A second run can leave out an effect only if nothing reads what that gives.
+    if body is None or any(map(compat.reads_an_effect, primitives.equations_in(eqn))):
+        if has_ours:
+            warn_once(f"monitor does not see the FP8 products inside {compat.kind_of(eqn)}.")
+        return None
     matters = has_ours or len(eqn.outvars) > 1 or any(value.totals for value in values)
-    return compat.body_of(eqn) if matters else None
+    return body if matters else None
 
 
 def _is_anchoring(eqn: Eqn) -> bool:

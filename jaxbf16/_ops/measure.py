@@ -21,7 +21,8 @@ from jaxbf16._sharding.plan import Signature
 def measure(quantizer: Quantize, x: jax.Array) -> list[Totals]:
     """For each of the quantizer's layouts, totals in the shape of its scales."""
     blocks = tuple(dict.fromkeys(quantizer.blocks))  # The layout does not change a block's numbers.
-    plain = Quantize(quantizer.backend, quantizer.dtype, quantizer.power_of_two, *blocks)
+    second = blocks[1] if blocks[1:] else None
+    plain = Quantize(quantizer.backend, quantizer.dtype, quantizer.power_of_two, blocks[0], second)
     results = Measure(quantizer.backend, plain)(lax.stop_gradient(x))
     by_block = {block: Totals(*results[COUNT * i :][:COUNT]) for i, block in enumerate(blocks)}
     return [by_block[block] for block in quantizer.blocks]

@@ -1,6 +1,7 @@
 """`cast_params`: parameters in 16 bits, where that pays and is safe."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -21,12 +22,16 @@ NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
 STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 # Rates of decay, angles and a router's offsets, which a stack of layers turns into matrices.
 PRECISE = re.compile(
-    r"(^|_)(a_?log|a_param|dt_bias|(correction|expert|score)_bias|decay|sinks|temperature"
+    r"(^|_)(a_?log|a_param|dt_bias|(correction|experts?|score|router|routing|gate|moe)_bias|decay|sinks|temperature"
     r"|inv_freq|freqs?|frequencies|rope|rotary|cos|sin)(_|$)",
     re.IGNORECASE,
 )
-WEIGHT = re.compile(r"w[a-z]?\d*|w_.*|.*(_w|weights?|kernel|proj|embed(ding)?s?)", re.IGNORECASE)
-BIAS = re.compile(r"b|bias")
+WEIGHT = re.compile(
+    r"(w[a-z]?|[qkvo]|qkv|query|key|up|down|out|head|fc|dense|linear|conv|layer)_?\d*"
+    r"|w_.*|.*(_w|weights?|kernel|proj|embed(ding)?s?)",
+    re.IGNORECASE,
+)
+BIAS = re.compile(r"(.*_)?(b|bias)(_.*|\d*)|b[qkvo]", re.IGNORECASE)
 SMALL_TABLE = 128 * 128  # Narrowing fewer elements than this saves nothing that counts.
 
 
@@ -56,7 +61,12 @@ def cast_params(
     if not is_supported(narrow):
         return params
     leaves = list(_walk(params, (), ()))
-    layers = {_named(keys)[:-1] for keys, _, _ in leaves if WEIGHT.fullmatch(_name(keys))}
+    sizes = Counter(_named(keys)[:-1] for keys, _, _ in leaves)
+    layers = {
+        _named(keys)[:-1]: sizes[_named(keys)[:-1]]
+        for keys, _, leaf in leaves
+        if is_array(leaf) and _is_weight(keys, leaf)
+    }
 
     def is_kept(keys: Names, classes: Names, leaf: Any) -> bool:
         if not (is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.itemsize > 1):
@@ -65,7 +75,8 @@ def cast_params(
             return bool(keeps(".".join(keys), leaf))
         if narrow == F32 or not keys:
             return False
-        return _needs_precision(keys, classes) or not _pays(keys, leaf, layers)
+        pays = _is_weight(keys, leaf) or _is_bias(keys, layers)
+        return _needs_precision(keys, classes) or not pays
 
     casted = [
         leaf if is_kept(keys, classes, leaf) else leaf.astype(narrow)
@@ -108,13 +119,20 @@ def _needs_precision(keys: Names, classes: Names) -> bool:
     return is_norm or bool(is_table) or is_router(".".join(keys))
 
 
-def _pays(keys: Names, leaf: Any, layers: set[Names]) -> bool:
-    """`layers` holds the keys of each module that has a weight."""
-    if WEIGHT.fullmatch(_name(keys)):
-        return True
-    if BIAS.fullmatch(_name(keys)):
-        # A float32 bias would promote its layer's result. That of a gate may choose experts.
-        module = _named(keys)[:-1]
-        return module in layers and module[-1:] != ("gate",)
+def _is_weight(keys: Names, leaf: Any) -> bool:
     long_axes = sum(size > 1 for size in leaf.shape)
-    return long_axes > 2 or (long_axes == 2 and leaf.size >= SMALL_TABLE)
+    if _name(keys).isdigit():  # It is in a list or a tuple.
+        return leaf.ndim > 1
+    is_large = long_axes > 2 or (long_axes == 2 and leaf.size >= SMALL_TABLE)
+    return is_large or bool(WEIGHT.fullmatch(_name(keys)))
+
+
+def _is_bias(keys: Names, layers: dict[Names, int]) -> bool:
+    """A float32 bias would promote its layer's result. That of a gate may choose experts.
+
+    `layers` maps the keys of each module that has a weight to the number of its leaves.
+    """
+    module = _named(keys)[:-1]
+    is_pair = _name(keys).isdigit() and layers.get(module) == 2
+    is_named = bool(BIAS.fullmatch(_name(keys))) and module in layers
+    return (is_pair or is_named) and module[-1:] != ("gate",)

@@ -147,6 +147,7 @@ class Eqn(Protocol):
     params: dict[str, Any]
     source_info: source_info_util.SourceInfo
     ctx: core.JaxprEqnContext
+    effects: core.Effects
 
 
 class Jaxpr(Protocol):
@@ -202,6 +203,12 @@ def body_of(eqn: Eqn) -> Traced | None:
     if high_level := eqn.params.get("_prim"):
         return getattr(high_level, "traced", high_level).jaxpr
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
+
+
+def reads_an_effect(eqn: Eqn) -> bool:
+    """Whether it is first-order, with a side effect and a result, as `io_callback` is."""
+    has_effect = any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    return has_effect and bool(eqn.outvars) and not any(core.jaxprs_in_params(eqn.params))
 
 
 def is_being_staged(tree: Any) -> bool:

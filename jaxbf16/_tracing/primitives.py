@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxbf16._layers.layer import Layer
-from jaxbf16._ops.op import Gemm
+from jaxbf16._ops.op import Gemm, Op
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr
 
@@ -15,6 +15,7 @@ KERNELS = {"pallas_call", "ffi_call"}
 SUMS = {"reduce_sum", "reduce_window_sum", "cumsum"}
 SUMS_ACROSS = {"psum", "psum_invariant", "reduce_scatter"}
 CHOICES = {"top_k", "approx_top_k", "argmax", "argmin", "sort"}
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 EXPONENTIALS = {"exp", "exp2", "expm1", "cumlogsumexp"}
 # These accumulate, saturate or magnify a rounding.
 WIDENING = {
@@ -49,7 +50,7 @@ CHEAP = {
     *JOINS,
     *(MOVES - {"name"}),
     *("convert_element_type", "iota", "sin", "cos", "is_finite", "and", "or", "not"),
-    *("eq", "ne", "lt", "le", "gt", "ge"),
+    *COMPARISONS,
 }
 
 
@@ -73,6 +74,16 @@ def equations_in(eqn: Eqn) -> Iterator[Eqn]:
 
 def holds_product(eqn: Eqn) -> bool:
     return any(inner.primitive.name in PRODUCTS or is_ours(inner) for inner in equations_in(eqn))
+
+
+def holds_ours(program: compat.Traced) -> bool:
+    """Whether one of our layers or ops is in it, at any depth."""
+    return any(
+        is_ours(eqn)
+        or isinstance(eqn.params.get("op"), Op)
+        or any(map(holds_ours, programs_in(eqn)))
+        for eqn in compat.opened(program).eqns
+    )
 
 
 def variables(atoms: Sequence[Atom]) -> list[Atom]:

@@ -41,6 +41,30 @@ def shard_map_like(eqn: Eqn, body: Callable[..., Any], out_specs: Any) -> Callab
     )
 
 
+def while_like(
+    eqn: Eqn,
+    goes_on: Callable[[list[Any]], jax.Array],
+    step: Callable[[list[Any], T], tuple[list[Any], T]],
+    carry: list[Any],
+    state: T,
+) -> tuple[list[Any], T]:
+    """A loop over `eqn`'s carry and a further state.
+
+    Under `vmap` the primitive has a predicate for each example, which `lax.while_loop` refuses.
+    """
+    mapped = tuple(range(eqn.params["cond_jaxpr"].out_avals[0].ndim))
+
+    def body(both: tuple[list[Any], T]) -> tuple[list[Any], T]:
+        new, state = step(*both)
+        if mapped:
+            running = goes_on(both[0])
+            masks = (lax.broadcast_in_dim(running, x.shape, mapped) for x in new)
+            new = list(map(lax.select, masks, new, both[0]))
+        return new, state
+
+    return lax.while_loop(lambda both: goes_on(both[0]).any(), body, (carry, state))
+
+
 def placed(array: Any, sharding: Any) -> Any:
     """What one of a `jit`'s `in_shardings` or `out_shardings` asks for, without the `jit`."""
     if not isinstance(sharding, jax.sharding.Sharding):

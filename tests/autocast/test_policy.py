@@ -70,10 +70,21 @@ def test_what_saturates_keeps_its_gradient(saturating, declared, run):
         lambda y: jnp.exp(y - 4096) @ W,
         lambda y: jnp.floor(y) % 4 @ W,
         lambda y: y.astype(int),
+        lambda y: y > 4096.5,
         lambda y: jnp.sin(y),
         lambda y: jax.jit(jnp.negative)(lax.scan(lambda c, _: (c + 0, c), y, length=2)[1]),
     ],
-    ids=["offset", "returned", "cancels", "exp", "floor", "integer", "angle", "in a loop"],
+    ids=[
+        "offset",
+        "returned",
+        "cancels",
+        "exp",
+        "floor",
+        "integer",
+        "threshold",
+        "angle",
+        "in a loop",
+    ],
 )
 def test_a_result_is_float32_where_its_rounding_would_show(after, dtype, run):
     def fn(w, x):
@@ -82,6 +93,23 @@ def test_a_result_is_float32_where_its_rounding_would_show(after, dtype, run):
     x, w = np.float32([[4096, 1]]), np.ones((2, 4), F32)  # 4097 has 13 bits.
     assert_close(run(autocast(fn, dtype))(w, x), fn(w, x), 3e-3)
     assert not (run(autocast(fn, dtype))(w, x) == fn(w, np.float32([[4096, 0]]))).any()
+
+
+def test_a_product_that_gives_indices_is_not_rounded(run):
+    def look_up(table, i):
+        return (jax.nn.one_hot(i, len(table)) @ table).astype(int)
+
+    assert run(autocast(look_up))(np.arange(2000, dtype=F32), np.int32([257, 1001])).tolist() == [
+        257,
+        1001,
+    ]
+
+
+def test_a_while_loop_whose_examples_stop_apart(run):
+    def fn(w, x, counts):
+        return jax.vmap(lambda x, n: lax.fori_loop(0, n, lambda _, x: x + x @ w, x))(x, counts)
+
+    assert run(autocast(fn))(W, X, np.int32([1, 3]))[:, 0].tolist() == [2, 8]
 
 
 def test_the_blocks_of_a_residual_stream_give_16_bits():

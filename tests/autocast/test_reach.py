@@ -264,6 +264,15 @@ def test_the_projections_before_a_softmax_are_no_heads():
     assert fp8_paths(in_fp8(attend), {"query": W, "key": W}, X) == ["query", "key"]
 
 
+def test_padding_a_median_and_an_added_position_change_nothing():
+    def fn(p, x):
+        h = (x + p["positions"]) @ jnp.pad(p["a"], [(0, 0), (0, 8)])
+        y = h @ jnp.concatenate([p["b"], jnp.zeros((8, 128))])
+        return jnp.median(h, -1), y, (x + p["positions"]) @ (x + p["positions"]).T
+
+    assert fp8_paths(in_fp8(fn), dict.fromkeys(["a", "b", "positions"], W), W) == ["a", "b"]
+
+
 def test_the_last_of_a_stack_can_be_a_head():
     fn = in_fp8(lambda w, x: jax.nn.log_softmax(x @ w[0] @ w[1]))
     assert [row[2] for row in rows_of(fn, shaped(2, 128, 128), X)] == ["FP8", "bfloat16"]

@@ -10,7 +10,7 @@ from explained import fp8_share, precisions, rows_of
 from jax import lax
 from reference import BF16, F16, F32, TILE, assert_close, f64
 
-from jaxbf16 import Recipe, autocast, matmul, quantize
+from jaxbf16 import Recipe, autocast, matmul, monitor, quantize
 
 W, X = jax.ShapeDtypeStruct((128, 128), F32), jax.ShapeDtypeStruct((8, 128), F32)
 
@@ -95,6 +95,25 @@ def test_a_scan_gives_what_its_layers_give_one_by_one(reverse, stored, rng):
     results = jax.jit(lambda: [passes(scanned), passes(one_by_one)])()
     # FP8 in place of float32 in that one product would be 4% off.
     jax.tree.map(functools.partial(assert_close, bound=5e-3), *results)
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"),
+    [
+        (slice(1, None), {"w[1]": "FP8", "w[2]": "bfloat16", "w[3:6]": "FP8"}),
+        (slice(None, None, 2), {"w[0]": "FP8", "w[2]": "bfloat16", "w[4]": "FP8"}),
+        (slice(None, None, -1), {"w[0:2]": "FP8", "w[2]": "bfloat16", "w[3:6]": "FP8"}),
+    ],
+)
+def test_layers_keep_their_numbers_in_a_part_of_a_stack_as_monitor_has_them(part, expected):
+    def fn(params, x):
+        return lax.scan(lambda x, w: (x @ w, None), x, params["w"][part])[0]
+
+    args = {"w": jax.ShapeDtypeStruct((6, 128, 128), F32)}, X
+    cast = autocast(fn, fp8=Recipe(), rules={r"\[2\]$": BF16})
+    assert precisions(cast, *args) == expected
+    watched = {name.split("/")[0] for name in jax.eval_shape(monitor(cast), *args)[1].names}
+    assert watched == {f"w[{i}]" for i in range(6)[part] if i != 2}
 
 
 def test_scans_within_scans():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 from jax import P, lax
+from jax.experimental import io_callback
 from meshes import AUTO, EXPLICIT, run_sharded
 from programs import equations
 from reference import BF16, COLUMN, E5M2, F32, ROW, TILE, decode, f64, varied
@@ -192,6 +193,38 @@ def test_a_while_loop_merges_its_steps(rng):
 
     expected = {"w/forward/x": statistics((xs[:2], ROW)), "w/forward/w": statistics((w, TILE))}
     assert_reports(monitor(fn)({"w": w}, xs)[1], expected)
+
+
+def test_a_mapped_while_loop_and_steps_that_train_a_weight():
+    def train(params, x):
+        def step(params, _):
+            gradient = jax.grad(lambda params: layer(params, x).sum())(params)
+            return jax.tree.map(jnp.subtract, params, gradient), None
+
+        counted = jax.vmap(lambda n: lax.fori_loop(0, n, lambda _, i: i + 2, 0))(jnp.arange(3))
+        return lax.scan(step, params, length=3)[0], counted
+
+    (_, counted), health = monitor(train)({"w": jnp.zeros((2, 2))}, jnp.ones((1, 2)))
+    assert counted.tolist() == [0, 2, 4]
+    assert health.names == ("w/forward/x", "w/forward/w", "w/wgrad/x", "w/wgrad/dy")
+    assert health.scalars()["w/forward/w/amax"] == 2
+
+
+def test_an_effect_happens_once():
+    calls = []
+
+    @with_custom_vjp
+    def fn(x):
+        jax.debug.callback(lambda: calls.append("debug"))
+        return matmul(x, x)
+
+    @with_custom_vjp
+    def reading(x):
+        return x, io_callback(lambda x: calls.append("io") or x, x, x)
+
+    _, health = monitor(lambda x: reading(fn(x)))(jnp.ones((2, 2)))
+    jax.effects_barrier()
+    assert (sorted(calls), len(health.names)) == (["debug", "io"], 2)
 
 
 def test_swiglu(rng):

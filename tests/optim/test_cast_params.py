@@ -76,6 +76,13 @@ def test_vectors_and_tables_whose_precision_matters_are_spared(path, shape):
     assert "up" not in kept_wide(cast_params(params | {"up": MATRIX}))
 
 
+def test_a_layers_bias_is_cast_with_its_weight():
+    small = np.ones((2, 2), F32)
+    layers = [(small, ONE), {"q": small, "q_bias": ONE, "b_q": ONE}, {"w1": small, "b1": ONE}]
+    assert not kept_wide(cast_params(layers))
+    assert kept_wide(cast_params([small, ONE, ONE])) == {"1", "2"}
+
+
 def test_norm_layers_are_known_by_class():
     key = jax.random.key(0)
     equinox = cast_params([eqx.nn.Linear(2, 2, key=key), eqx.nn.LayerNorm(2), jax.nn.relu])
