@@ -211,6 +211,9 @@ def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: D
         return multiply(F32, a, b, *rest).astype(out_dtype)
     if out_dtype == dtype or _asks_for_wide_result(eqn):
         return multiply(out_dtype, a, b, *rest)
+    if eqn.primitive.name == "dot_general" and out.ndim == len(params["dimension_numbers"][1][0]):
+        # A GPU fuses an inner product with the casts before it, and would then skip their rounding.
+        a, b = map(lax.optimization_barrier, (a, b))
     return _with_narrow_derivatives(multiply, a, b, *rest)
 
 
