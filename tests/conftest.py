@@ -4,7 +4,11 @@ import os
 
 # Several test processes share one GPU, and tuning XLA's own products only costs time here.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# They have a core each, so threads for compiling or for NumPy only wait for one another.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import compiling
 import hypothesis

@@ -29,9 +29,8 @@ class Need(enum.Flag):
     MAGNIFIED = enum.auto()  # An exponential, an angle, a rounding, a threshold or a choice.
     RETURNED_WIDE = enum.auto()
     RETURNED = enum.auto()
-    # These two have no arithmetic on the way.
-    SUMMED = enum.auto()
-    INTEGER = enum.auto()
+    SUMMED = enum.auto()  # With no arithmetic on the way.
+    INTEGER = enum.auto()  # A cast to one, with no arithmetic on the way.
     SOFTMAX = enum.auto()  # Or a choice of tokens.
     CHOICE = enum.auto()  # Of experts.
     # It is, as a whole, an operand of such a product.
