@@ -60,7 +60,7 @@ class Health:
         # One outlier that flushes its block has a small error in norm, so underflow counts as much.
         rows = sorted(
             zip(self.names, *self._columns(), strict=True),
-            key=lambda row: (-row[4], -max(row[2:4])),
+            key=lambda row: (-row[4], -sum(row[2:4])),
         )
         formats = ("", ".3g", ".2%", ".2%", "")
         return tabulate(rows, ("operand", *STATISTICS), floatfmt=formats)
