@@ -169,9 +169,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
         first, second = eqn.invars
         is_sign = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
         return Need.NONE if is_sign or first is second else Need.MAGNIFIED
-    if (
-        name == "sort" and len(eqn.invars) == 1
-    ):  # Without indices, as for a median, it chooses nothing.
+    # Without indices, as for a median, a sort chooses nothing.
+    if name == "sort" and len(eqn.invars) == 1:
         return need
     if name in primitives.CHOICES:
         axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]

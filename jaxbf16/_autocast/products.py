@@ -178,7 +178,7 @@ def _has_wide_result(eqn: Eqn, need: Need, choice: Choice) -> bool:
         is_head = needs.role_of(need) is Need.HEAD and _is_over_vocabulary(eqn)
         return declared == F32 or not is_head
     # Beside the error of FP8, one more rounding counts only where it is magnified.
-    return declared == F32 and not choice.recipe and bool(need & needs.PRECISION)
+    return declared == F32 and not choice.recipe and Need.RETURNED_WIDE in need
 
 
 def _is_over_vocabulary(eqn: Eqn) -> bool:

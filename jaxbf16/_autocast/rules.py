@@ -56,8 +56,10 @@ class Precision(NamedTuple):
 
     def runs(self, stacks: Sequence[Value], length: int) -> list[range]:
         """Divides a scan over `stacks` into runs of layers that the rules treat alike."""
-        if not self.rules or not isinstance(length, int):  # An export's length can be symbolic.
-            return [range(length if isinstance(length, int) else 1)]
+        if not isinstance(length, int):  # An export's length can be symbolic.
+            return [range(1)]
+        if not self.rules:
+            return [range(length)]
 
         def decisions(at: int) -> list[Rule | None]:
             return [

@@ -74,6 +74,14 @@ def spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
     return repeated[..., : shape[-2], : shape[-1]]
 
 
+def in_blocks(x: jax.Array, block: Block) -> jax.Array:
+    """Pads with zeros to whole blocks, and gives each block's elements the axes -3 and -1."""
+    *batch, rows, columns = scales_shape(x.shape, block)
+    edges = [(0, -size % side) for size, side in zip(x.shape[-2:], block, strict=True)]
+    padded = jnp.pad(x, [(0, 0)] * len(batch) + edges)
+    return padded.reshape(*batch, rows, block[0], columns, block[1])
+
+
 def in_row_blocks(q: Quantized) -> Quantized:
     if q.block == ROW:
         return q

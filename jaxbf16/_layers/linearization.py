@@ -73,6 +73,7 @@ def _transpose(
     kept, moving = of.split(operands)
     residuals, anchors = of.kept.unflatten(kept)
     with layer_scope(of.layer.name, backward=True):
+        # An eager pullback hands on a NumPy cotangent as it is.
         dys = [jnp.asarray(ad.instantiate_zeros(dy)) for dy in cotangents]
         gradients = list(of.layer.backward(residuals, dys, of.types))
         for i, anchor in anchors.items():

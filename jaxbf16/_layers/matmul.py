@@ -198,7 +198,7 @@ class Matmul(Layer):
             token_ndim, x_block = x.values.ndim - w_type.ndim + 1, X_BLOCKS[recipe.wgrad]
             gemm = WgradGemm(recipe.backend, output, token_ndim, self.transposed, x_block)
             return gemm(*x, *dy.for_dw)[0]
-        assert not isinstance(dy.for_dw, TokenBlocks | None)
+        assert isinstance(dy.for_dw, jax.Array)
         if recipe.wgrad == "bf16":
             x_axes, w_axes, y_axes = self._labels(x_type, w_type)
             return Bf16Gemm("xla", output, x_axes, y_axes, w_axes)(x, dy.for_dw.astype(BF16))[0]
@@ -212,7 +212,7 @@ class Matmul(Layer):
         output = self.output.of_gradient(x_type)
         if isinstance(w, GemmWeight):
             return self._gemm(dy.for_weight, self.recipe.gradient_dtype, w, output)
-        assert not isinstance(dy.for_weight, Quantized)
+        assert isinstance(dy.for_weight, jax.Array)
         x_axes, w_axes, y_axes = self._labels(x_type, w_type)
         return Bf16Gemm("xla", output, y_axes, w_axes, x_axes)(dy.for_weight.astype(BF16), w)[0]
 

@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbf16._core.dtypes import E5M2, F32, Shaped
-from jaxbf16._core.quantized import ROW, Block, Quantized, blocking_code, scales_shape, spread
+from jaxbf16._core.quantized import (
+    ROW,
+    Quantized,
+    blocking_code,
+    in_blocks,
+    scales_shape,
+    spread,
+)
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import Factor, Op, Result
 from jaxbf16._ops.quantize import SMALLEST_SCALE, Quantize
@@ -88,15 +95,8 @@ class Measure(Op):
 def _compare(x: jax.Array, q: Quantized) -> Sequence[jax.Array]:
     is_nonzero, is_finite = ~(abs(x) < SMALLEST_SCALE), jnp.isfinite(x)
     exact, rounded = x * spread(1 / q.scales, q.block, x.shape), q.values.astype(F32)
-    amax = _in_blocks(jnp.where(is_finite & is_nonzero, abs(x), 0), q.block).max((-3, -1))
+    amax = in_blocks(jnp.where(is_finite & is_nonzero, abs(x), 0), q.block).max((-3, -1))
     terms = (exact - rounded) ** 2, exact**2, is_nonzero, is_nonzero & (rounded == 0), ~is_finite
-    error, norm, *counts = (_in_blocks(t.astype(F32), q.block).sum((-3, -1)) for t in terms)
+    error, norm, *counts = (in_blocks(t.astype(F32), q.block).sum((-3, -1)) for t in terms)
     to_amax, is_sound = squared_ratio(q.scales, amax), jnp.isfinite(q.scales)
     return [amax, *(jnp.where(is_sound, own * to_amax, 0) for own in (error, norm)), *counts]
-
-
-def _in_blocks(x: jax.Array, block: Block) -> jax.Array:
-    *batch, rows, columns = scales_shape(x.shape, block)
-    edges = [(0, -size % side) for size, side in zip(x.shape[-2:], block, strict=True)]
-    padded = jnp.pad(x, [(0, 0)] * len(batch) + edges)
-    return padded.reshape(*batch, rows, block[0], columns, block[1])

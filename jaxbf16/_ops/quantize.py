@@ -24,6 +24,7 @@ from jaxbf16._core.quantized import (
     Quantized,
     blocking_code,
     check_block,
+    in_blocks,
     offer_transpose,
     scales_shape,
     spread,
@@ -234,8 +235,5 @@ def _sign_and_magnitude(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _block_maxima(magnitude: jax.Array, block: Block) -> jax.Array:
     # A float maximum drops NaN on CPUs. As integers, the bits keep their order with NaN on top.
-    *batch, rows, columns = scales_shape(magnitude.shape, block)
-    edges = [(0, -size % side) for size, side in zip(magnitude.shape[-2:], block, strict=True)]
-    bits = jnp.pad(magnitude.view(jnp.uint32), [(0, 0)] * len(batch) + edges)
-    blocks = bits.reshape(*batch, rows, block[0], columns, block[1])
+    blocks = in_blocks(magnitude.view(jnp.uint32), block)
     return lax.bitcast_convert_type(blocks.max(axis=(-3, -1)), jnp.float32)

@@ -22,8 +22,8 @@ NORM_WORD = re.compile(r"lnf?|bn|gn|rms|.*norms?|.*normalization")
 STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 # Rates of decay, angles and a router's offsets, which a stack of layers turns into matrices.
 PRECISE = re.compile(
-    r"(^|_)(a_?log|a_param|dt_bias|(correction|experts?|score|router|routing|gate|moe)_bias|decay|sinks|temperature"
-    r"|inv_freq|freqs?|frequencies|rope|rotary|cos|sin)(_|$)",
+    r"(^|_)(a_?log|a_param|dt_bias|(correction|experts?|score|router|routing|gate|moe)_bias"
+    r"|decay|sinks|temperature|inv_freq|freqs?|frequencies|rope|rotary|cos|sin)(_|$)",
     re.IGNORECASE,
 )
 WEIGHT = re.compile(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from programs import with_custom_vjp
 from reference import BF16, F32, f64
 
 from jaxbf16 import autocast
@@ -107,12 +108,6 @@ PIECES = [
         recurrent,
     ),
 ]
-
-
-def with_custom_vjp(fn):
-    custom = jax.custom_vjp(fn)
-    custom.defvjp(lambda *args: jax.vjp(fn, *args), lambda pullback, dy: pullback(dy))
-    return custom
 
 
 def in_cond(fn):

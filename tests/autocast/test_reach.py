@@ -13,7 +13,7 @@ from explained import fp8_paths, fp8_share, precisions, rows_of
 from jax import P, lax
 from jax.experimental import pallas, xla_metadata
 from meshes import make_mesh
-from programs import equations
+from programs import equations, with_custom_vjp
 from reference import BF16, F32, ROW, TILE, assert_close, decode, f64, random_quantized
 
 from jaxbf16 import Recipe, all_gather, autocast, matmul, prequantize, swiglu
@@ -97,12 +97,6 @@ def with_flag(flag, transform):
         return transform(fn)
 
     return wrap
-
-
-def with_custom_vjp(fn):
-    custom = jax.custom_vjp(fn)
-    custom.defvjp(lambda *args: jax.vjp(fn, *args), lambda pullback, dy: pullback(dy))
-    return custom
 
 
 def with_custom_jvp(fn):

@@ -8,7 +8,7 @@ import reference
 from jax import P, lax
 from jax.experimental import io_callback
 from meshes import AUTO, EXPLICIT, run_sharded
-from programs import equations
+from programs import equations, value_and_pullback, with_custom_vjp
 from reference import BF16, COLUMN, E5M2, F32, ROW, TILE, decode, f64, varied
 
 import jaxbf16
@@ -45,14 +45,6 @@ def assert_reports(health, expected):
     assert health.scalars() == pytest.approx(flat, rel=1e-3)
 
 
-def passes(fn):
-    def both(params, x, dy):
-        y, pullback = jax.vjp(fn, params, x)
-        return y, pullback(dy)
-
-    return both
-
-
 def layer(params, x):
     return matmul(x, params["w"])
 
@@ -63,12 +55,6 @@ def operands(rng, *tokens, k=256, n=128):
 
 def in_cond(params, x):
     return lax.cond(x[0, 0] < jnp.inf, layer, lambda params, x: x[:, :128], params, x)
-
-
-def with_custom_vjp(fn):
-    custom = jax.custom_vjp(fn)
-    custom.defvjp(lambda *args: jax.vjp(fn, *args), lambda pullback, dy: pullback(dy))
-    return custom
 
 
 FORMS = {
@@ -89,7 +75,7 @@ FORMS = {
 @pytest.mark.parametrize("fn", FORMS.values(), ids=FORMS)
 def test_each_operand_of_both_passes(fn, rng):
     x, w, dy = operands(rng, 256)
-    (y, (dw, dx)), health = jax.jit(monitor(passes(fn)))({"w": w}, x, dy)
+    (y, dw, dx), health = jax.jit(monitor(value_and_pullback(fn)))({"w": w}, x, dy)
     expected = of_layer("w", x, w, dy)
     assert all(own["underflow"] > 0.01 for own in expected.values())
     assert_reports(health, expected)
@@ -99,7 +85,7 @@ def test_each_operand_of_both_passes(fn, rng):
 
 @pytest.mark.optimized
 def test_the_result_has_the_same_bits(rng):
-    (x, w, dy), fn = operands(rng, 128, k=128), passes(FORMS["autocast"])
+    (x, w, dy), fn = operands(rng, 128, k=128), value_and_pullback(FORMS["autocast"])
     both = jax.jit(monitor(fn))({"w": w}, x, dy)[0], jax.jit(fn)({"w": w}, x, dy)
     jax.tree.map(reference.assert_same_bits, *both)
 
@@ -107,7 +93,9 @@ def test_the_result_has_the_same_bits(rng):
 @pytest.mark.parametrize("tokens", [(1,), (3, 50), (2, 128)])
 def test_any_tokens_on_each_back_end_without_jit(tokens, gemm_backend, rng):
     x, w, dy = operands(rng, *tokens, k=200, n=72)
-    fn = passes(lambda params, x: matmul(x, params["w"], recipe=Recipe(backend=gemm_backend)))
+    fn = value_and_pullback(
+        lambda params, x: matmul(x, params["w"], recipe=Recipe(backend=gemm_backend))
+    )
     expected = of_layer("w", x, w, dy)
     assert_reports(monitor(fn)({"w": w}, x, dy)[1], expected)
     forward = {name: own for name, own in expected.items() if "forward" in name}
@@ -117,7 +105,7 @@ def test_any_tokens_on_each_back_end_without_jit(tokens, gemm_backend, rng):
 def test_the_recipe_decides_what_is_measured(rng):
     x, w, dy = operands(rng, 256)
     recipe = Recipe(gradient_dtype=E5M2, power_of_two=False, dgrad="bf16", wgrad="tile")
-    fn = passes(lambda w, x: matmul(x, w, recipe=recipe))
+    fn = value_and_pullback(lambda w, x: matmul(x, w, recipe=recipe))
     e4m3 = reference.E4M3, False
     assert_reports(
         jax.jit(monitor(fn))(w, x, dy)[1],
@@ -162,7 +150,7 @@ SCANS = {
 def test_each_layer_of_a_stack(fn, rng):
     layers = [list(operands(rng, 128, k=128)) for _ in range(3)]
     x, w, dy = map(np.stack, zip(*layers, strict=True))
-    health = jax.jit(monitor(passes(fn)))({"w": w}, x, dy)[1]
+    health = jax.jit(monitor(value_and_pullback(fn)))({"w": w}, x, dy)[1]
     expected = [of_layer(f"w[{i}]", *own) for i, own in enumerate(layers)]
     assert_reports(health, expected[0] | expected[1] | expected[2])
 
@@ -176,7 +164,7 @@ def test_one_jitted_layer_with_several_weights_and_two_branches(rng):
         branches = [lambda name=name: shared(x, params[name]) for name in ("unused", "b")]
         return shared(x, params["a"]), lax.switch((x[0, 0] < jnp.inf).astype(int), branches)
 
-    health = jax.jit(monitor(passes(fn)))({"a": a, "b": b, "unused": a}, x, (da, db))[1]
+    health = jax.jit(monitor(value_and_pullback(fn)))({"a": a, "b": b, "unused": a}, x, (da, db))[1]
     idle = {name: dict.fromkeys(own, 0) for name, own in of_layer("unused", x, a, da).items()}
     assert_reports(health, of_layer("a", x, a, da) | of_layer("b", x, b, db) | idle)
 
@@ -238,7 +226,9 @@ def test_swiglu(rng):
         gate, up = (matmul(x, p[name]).astype(F32) for name in ("gate", "up"))
         return matmul((jax.nn.silu(gate) * up).astype(BF16), p["down"])
 
-    ours, expected = (jax.jit(monitor(passes(f)))(params, x, dy)[1] for f in (fused, unfused))
+    ours, expected = (
+        jax.jit(monitor(value_and_pullback(f)))(params, x, dy)[1] for f in (fused, unfused)
+    )
     assert len(ours.names) == 18
     assert ours.scalars() == pytest.approx(expected.scalars(), rel=2e-2, abs=2e-4)
 
@@ -246,7 +236,9 @@ def test_swiglu(rng):
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_experts_have_blocks_for_each_group(on_mesh, rng):
     (x, _, dy), w = operands(rng, 200, k=128), varied(rng, (3, 128, 128))
-    fn = monitor(passes(lambda p, x: jaxbf16.ragged_dot(x, p["w"], np.int32([130, 0, 70]))))
+    fn = monitor(
+        value_and_pullback(lambda p, x: jaxbf16.ragged_dot(x, p["w"], np.int32([130, 0, 70])))
+    )
     if on_mesh:
         health = run_sharded(fn, ({"w": w}, x, dy), (P(), P(), P()), P())[0][1]
     else:
@@ -273,7 +265,9 @@ def test_on_a_mesh(tokens, types, rng):
     x, w, dy = operands(rng, tokens, n=512)
     w[0, 0] = np.inf
     specs = P(None, "b"), P("a"), P("a", "b")
-    (_, health), _ = run_sharded(monitor(passes(layer)), ({"w": w}, x, dy), specs, P(), types)
+    (_, health), _ = run_sharded(
+        monitor(value_and_pullback(layer)), ({"w": w}, x, dy), specs, P(), types
+    )
     assert_reports(health, of_layer("w", x, w, dy, shards=2))
 
 
@@ -286,7 +280,9 @@ def test_in_shard_map_what_devices_share_counts_once(check_vma, rng):
 
     x, w, dy = operands(rng, 256)
     w[0, 0] = x[200, 3] = np.nan
-    (_, health), _ = run_sharded(monitor(passes(sharded)), ({"w": w}, x, dy), [P("a")] * 3, P())
+    (_, health), _ = run_sharded(
+        monitor(value_and_pullback(sharded)), ({"w": w}, x, dy), [P("a")] * 3, P()
+    )
     expected = of_layer("w", x, w, dy)
     for name in ("w/dgrad/dy", "w/wgrad/dy"):  # Unchecked, each copy gets its part of dy.
         expected[name]["amax"] /= 1 if check_vma else 4
@@ -341,7 +337,7 @@ def test_products_that_it_cannot_see_are_named():
 
 def test_a_function_that_is_not_monitored_pays_nothing(rng):
     x, w, dy = operands(rng, 256)
-    step = jax.jit(passes(layer))
+    step = jax.jit(value_and_pullback(layer))
     jax.eval_shape(monitor(step), {"w": w}, x, dy)
     names = {e.primitive.name for e in equations(jax.make_jaxpr(step)({"w": w}, x, dy).jaxpr)}
     assert not names & {"reduce_sum", "optimization_barrier", "jaxbf16_dequantize"}

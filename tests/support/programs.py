@@ -27,6 +27,12 @@ def compiled_opcodes(fn, *args):
     return re.findall(r"= (?:\(.*?\)|\S+) ([\w-]+)\(", text)
 
 
+def with_custom_vjp(fn):
+    custom = jax.custom_vjp(fn)
+    custom.defvjp(lambda *args: jax.vjp(fn, *args), lambda pullback, dy: pullback(dy))
+    return custom
+
+
 def value_and_pullback(fn):
     def both(x, w, dy):
         y, pullback = jax.vjp(fn, x, w)
