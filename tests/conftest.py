@@ -22,6 +22,8 @@ from jaxbf16._runtime.warn import warn_once
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
+# Lowering is quicker if each operation's location is one frame, and not a traceback.
+jax.config.update("jax_traceback_in_locations_limit", 1)
 
 hypothesis.settings.register_profile(
     "seeded",

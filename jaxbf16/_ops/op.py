@@ -251,13 +251,19 @@ def _batch(
     return results, [0] * len(results)
 
 
+@jax.jit(static_argnums=0, inline=True)
+def _run(op: Op, *operands: jax.Array) -> Sequence[jax.Array]:
+    """`jit` remembers the trace, for every later program that has the op on these shapes."""
+    return op.run(*operands)
+
+
 def _lower(
     platform: str | None, ctx: LoweringContext, *operands: IrValue, op: Op
 ) -> Sequence[IrValue]:
     # An error must be raised now. Shards' shapes, by which "auto" chooses, are known only later.
     op = op.on_platform(platform or lowering.platform_of(ctx))
     if not lowering.spans_devices(ctx) or any(0 in aval.shape for aval in ctx.avals_in):
-        return lowering.lower_whole(ctx, op.run, operands)
+        return lowering.lower_whole(ctx, functools.partial(_run, op), operands)
     return lowering.lower_sharded(
         ctx,
         operands,

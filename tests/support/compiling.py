@@ -1,11 +1,14 @@
 """On a CPU, compiling takes most of a test's time. This makes it quick, and spares JAX's caches."""
 
 import contextlib
+import functools
 import os
+import threading
 
 import jax
 import pytest
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
 # This is part of the key of JAX's caches. Clearing those would slow every later test.
 cache_key = jax.make_user_context(())
@@ -38,7 +41,12 @@ def quickly():
         overrides = QUICK_OPTIONS | (env_options_overrides or {})
         return usual(*args, env_options_overrides=overrides, **kwargs)
 
+    # Making an MLIR context takes longer than lowering a small program, so each thread keeps one.
+    new_context = mlir.make_ir_context
+    context_of = functools.cache(lambda thread: new_context())
+
     with pytest.MonkeyPatch.context() as patch, compiled_apart("quick"):
+        patch.setattr(mlir, "make_ir_context", lambda: context_of(threading.get_ident()))
         patch.setattr(compiler, "get_compile_options", options)
         patch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} {QUICK_FLAGS}")
         yield
