@@ -1,4 +1,4 @@
-"""What a case is made of. Its first contender is its baseline."""
+"""What a case is made of. Its baseline is its rival, or else its first contender."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from timer import Contender
+from timer import Contender, Timing
 
 Load = Literal["burst", "sustained"]
 
@@ -19,12 +19,21 @@ INPUT_SETS = 4  # Runs rotate through these, so that no run finds its inputs in 
 SHORT_TURN, LONG_TURN = 0.03, 0.25
 
 
+class Rival(NamedTuple):
+    """A baseline that was timed in a process of its own, on the work of the first contender."""
+
+    name: str
+    timing: Timing
+    memory: int
+
+
 class Case(NamedTuple):
     name: str
     unit: str  # Of work / seconds / 1e12.
     contenders: list[Contender]
     turn: float = SHORT_TURN
     loads: tuple[Load, ...] = ("sustained",)
+    rival: Rival | None = None
 
 
 class Sizes(NamedTuple):

@@ -45,7 +45,7 @@ def table(rows: Sequence[Row]) -> str:
         if len(own) > 1:
             mean = statistics.geometric_mean(row.relative for row in own)
             lines.append(["geometric mean", name, None, None, None, mean, None])
-    return tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1%", ".4g", ".3f", ".0f"))
+    return tabulate(lines, headers, "github", floatfmt=("", "", ".1f", ".1%", ".5g", ".3f", ".0f"))
 
 
 def write_results(suites: dict[str, list[Row]], setting: str, path: Path) -> None:

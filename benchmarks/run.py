@@ -1,6 +1,8 @@
 """Times jaxbf16 against its baselines, and writes JSON and a plot."""
 
 import argparse
+import dataclasses
+import os
 from pathlib import Path
 
 import jax
@@ -18,6 +20,9 @@ def measure(case: Case, load: Load, seconds: float) -> list[Row]:
     else:
         timings = time_sustained(case.contenders, seconds, case.turn)
     pairs = list(zip(case.contenders, timings, strict=True))
+    if rival := case.rival:
+        stand_in = dataclasses.replace(case.contenders[0], name=rival.name, memory=rival.memory)
+        pairs.insert(0, (stand_in, rival.timing))
     rates = [contender.work / timing.seconds / 1e12 for contender, timing in pairs]
     return [
         Row(case.name, c.name, t.seconds * 1e6, t.error, rate, case.unit, rate / rates[0], c.memory)
@@ -48,11 +53,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    # A scanned model in bf16 needs more than JAX's usual share of an H100.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     arguments = parse_arguments()
     title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(title)
     results: dict[str, list[Row]] = {}
-    for suite in arguments.suites or SUITES:
+    for suite in sorted(arguments.suites or SUITES, key=lambda name: name != "whole_model"):
         tables: dict[str, list[Row]] = {}
         for case in SUITES[suite](Sizes(arguments.shrink)):
             for load in case.loads:

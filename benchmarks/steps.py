@@ -11,7 +11,7 @@ import optax
 from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, peak_memory
 from timer import Contender
 
-from jaxbf16 import Recipe, matmul, monitor
+from jaxbf16 import Recipe, autocast, matmul, monitor
 
 BLOCKS = 4
 
@@ -27,6 +27,17 @@ def block(sizes: Sizes) -> Iterator[Case]:
     ways = WAYS | {"FP8 without swiglu": functools.partial(llama.block, linear=matmul)}
     contenders = [
         jitted(name, functools.partial(forward_and_backward, fn), [(params, x, dy)], flops)
+        for name, fn in ways.items()
+    ]
+    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def block_with_bf16_weights(sizes: Sizes) -> Iterator[Case]:
+    [params], x, dy, flops = llama.inputs(sizes)
+    narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16) if w.ndim > 1 else w, params)
+    ways = WAYS | {"autocast": autocast(llama.by_hand_in_bf16, fp8=Recipe())}
+    contenders = [
+        jitted(name, functools.partial(forward_and_backward, fn), [(narrow, x, dy)], flops)
         for name, fn in ways.items()
     ]
     yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)

@@ -9,9 +9,12 @@ import gemms
 import layers
 import models
 import steps
+import whole_model
 from case import Case, Sizes
 
 SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
+    "whole_model": whole_model.whole_model,  # It runs first, while the GPU's memory is free.
+    "head": whole_model.head,
     "large_gemm": gemms.large,
     "small_gemm": gemms.small,
     "gradient_gemm": gemms.gradient,
@@ -31,6 +34,7 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "fp8_autocast": models.fp8_training,
     "fp8_decoding": models.decoding,
     "block": steps.block,
+    "bf16_block": steps.block_with_bf16_weights,
     "monitor": steps.monitored,
     "step": steps.step,
     "clipping": bandwidth.clipping,

@@ -10,6 +10,7 @@ from jaxbf16._checkpoint.save import save_checkpoint
 from jaxbf16._core.quantized import Quantized
 from jaxbf16._distributed.collectives import all_gather, pmean, psum, psum_scatter
 from jaxbf16._distributed.split_across import split_across
+from jaxbf16._layers.cross_entropy.layer import linear_cross_entropy
 from jaxbf16._layers.dot_general import dot_general
 from jaxbf16._layers.einsum import einsum
 from jaxbf16._layers.layer import saveable
@@ -57,6 +58,7 @@ __all__ = [
     "explain",
     "fp8_gemm",
     "global_norm",
+    "linear_cross_entropy",
     "load_checkpoint",
     "matmul",
     "monitor",

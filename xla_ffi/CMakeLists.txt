@@ -5,12 +5,14 @@ target_sources(_native PRIVATE
   kernels/sm90_gemm/launch_dense_e4m3.cu
   kernels/sm90_gemm/launch_dense_e5m2.cu
   kernels/sm90_gemm/launch_grouped.cu
+  kernels/sm90_gemm/launch_fused.cu
 
   cublaslt/matmul.cc
   cublaslt/pad_rows.cu
   handlers/bf16_gemm.cc
   handlers/fp8_gemm_cublaslt.cc
   handlers/fp8_gemm_cuda.cc
+  handlers/fused_gemm.cc
   handlers/grouped_gemm.cc
   handlers/grouped_quantize.cc
   handlers/measure.cc
@@ -19,6 +21,7 @@ target_sources(_native PRIVATE
   kernels/common/groups.cu
   kernels/quantize/measure.cu
   kernels/quantize/quantize.cu
+  kernels/quantize/softmax.cu
   kernels/quantize/swiglu.cu
   kernels/sm90_gemm/plan.cc
   kernels/split/split.cu

@@ -42,10 +42,14 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
     handlers["jaxbf16_measure"] = capsule(Jaxbf16Measure);
     handlers["jaxbf16_quantize"] = capsule(Jaxbf16Quantize);
+    handlers["jaxbf16_quantize_softmax"] = capsule(Jaxbf16QuantizeSoftmax);
     handlers["jaxbf16_quantize_swiglu"] = capsule(Jaxbf16QuantizeSwiglu);
     handlers["jaxbf16_ragged_gemm"] = capsule(Jaxbf16GroupedGemm);
     handlers["jaxbf16_ragged_quantize"] = capsule(Jaxbf16GroupedQuantize);
+    handlers["jaxbf16_softmax_gemm"] = capsule(Jaxbf16SoftmaxGemm);
     handlers["jaxbf16_split"] = capsule(Jaxbf16Split);
+    handlers["jaxbf16_summed_gemm"] = capsule(Jaxbf16SummedGemm);
+    handlers["jaxbf16_swiglu_gemm"] = capsule(Jaxbf16SwigluGemm);
     return handlers;
   });
 }

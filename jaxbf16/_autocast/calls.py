@@ -11,6 +11,7 @@ from jaxbf16._autocast.needs import Needs
 from jaxbf16._autocast.rules import Precision
 from jaxbf16._autocast.values import Value, as_declared, decoded, narrowed_like, widened
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
+from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Eqn, Traced
@@ -68,7 +69,7 @@ def _seeing_our_products(policy: Callable[..., Any]) -> Callable[..., Any]:
 
     def saves(primitive: Any, *avals: Any, **params: Any) -> Any:
         saved = policy(primitive, *avals, **params)
-        is_ours = primitive in (Bf16Gemm.primitive, WeightGemm.primitive)
+        is_ours = primitive in (Bf16Gemm.primitive, WeightGemm.primitive, SwigluGemm.primitive)
         if not is_ours or (saved and saved is not ad_checkpoint.Recompute):
             return saved
         op, batch = params["op"], tuple(range(avals[-2].ndim - 2))

@@ -79,9 +79,12 @@ class _Product(NamedTuple):
 def _products_in(traced: Traced, outer: tuple[str, ...]) -> Iterator[_Product]:
     for eqn in compat.opened(traced).eqns:
         scopes, op = outer + primitives.scopes_of(eqn), eqn.params.get("op")
-        note, name = Note.among(scopes), eqn.primitive.name
+        notes, name = Note.among(scopes), eqn.primitive.name
+        note = notes[0] if notes else None
         if isinstance(eqn.params.get("layer"), Layer) or isinstance(op, Composite):
             parts = list(_products_in(_parts_of(eqn), scopes))
+            if len(notes) > 1:  # It is a fused GEMM, with a product for each weight.
+                parts = [part._replace(note=own) for part, own in zip(parts, notes, strict=True)]
             # A lone product is shown with the shapes that the user gave it.
             yield from [parts[0]._replace(shapes=_shapes(eqn))] if len(parts) == 1 else parts
         elif isinstance(op, Gemm):
@@ -129,7 +132,7 @@ def _repeats(eqn: Eqn) -> int:
 def _parts_of(eqn: Eqn) -> Traced:
     """The ops that a layer or a composite op is made of, on one device."""
     if layer := eqn.params.get("layer"):
-        layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=None))
+        layer = layer.with_outputs(functools.partial(dataclasses.replace, spec=None))
         parts = functools.partial(evaluate, **eqn.params | {"layer": layer})
     else:
         parts = eqn.params["op"].expand

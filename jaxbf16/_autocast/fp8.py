@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxbf16._autocast.values import Leaf, Stored, Value
 from jaxbf16._core.dtypes import DType
-from jaxbf16._layers.dot_general import contract
+from jaxbf16._layers.dot_general import Contraction, contraction
 from jaxbf16._layers.ragged_dot import ragged_dot
 from jaxbf16._layers.recipe import Recipe
-from jaxbf16._layers.weights import Prequantized, Weight
+from jaxbf16._layers.weights import Prequantized, Weight, prequantize
 from jaxbf16._runtime.compat import Eqn
-from jaxbf16._sharding.specs import as_partition_spec, is_reduced, spec_of
+from jaxbf16._sharding.specs import as_partition_spec, is_partitioned, is_reduced, mesh_of, spec_of
 
 REQUANTIZED = "its stored blocks do not fit this use, so it is quantized again"
 
@@ -63,23 +64,36 @@ def stored_form(weight: Value) -> Stored | None:
     return weight.stored
 
 
-def weight_of(eqn: Eqn, side: int, weight: Value) -> Weight:
+def weight_of(eqn: Eqn, side: int, weight: Value, recipe: Recipe) -> Weight:
+    """The weight in the form that its layer should take."""
     if eqn.primitive.name == "dot_general":
         contracted, batch = (axes[side] for axes in eqn.params["dimension_numbers"])
         if len(contracted) != 1 or sorted(batch) != list(range(weight.array.ndim - 2)):
             return weight.array
-    return stored_form(weight) or weight.array
+    return stored_form(weight) or _before_its_cast(weight, recipe)
 
 
-def product(
-    eqn: Eqn, side: int, x: jax.Array, w: Any, rest: Sequence[Any], dtype: DType, recipe: Recipe
+def _before_its_cast(weight: Value, recipe: Recipe) -> Weight:
+    """A weight that the program casts to 16 bits is quantized from float32, which spares a pass."""
+    if (wide := weight.uncast) is None:
+        return weight.array
+    # In a scan, a GEMM can write a float32 dw straight into its stack.
+    if wide.leaf and wide.leaf.layers and not is_partitioned(mesh_of(wide.array)):
+        return wide.array
+    fixed = prequantize(lax.stop_gradient(wide.array), recipe=recipe)
+    return dataclasses.replace(fixed, _source=weight.array)
+
+
+def grouped_product(
+    eqn: Eqn, x: jax.Array, w: Any, sizes: jax.Array, dtype: DType, recipe: Recipe
 ) -> jax.Array:
+    w = w if _contracted_in_ragged_dot(eqn) == 1 else w.mT
+    sharding = _wanted(eqn, spec_of(eqn.outvars[0].aval))
+    return ragged_dot(x, w, sizes, None, dtype, out_sharding=sharding, recipe=recipe)
+
+
+def dense_product(eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe) -> Contraction:
     spec = spec_of(eqn.outvars[0].aval)
-    if eqn.primitive.name == "ragged_dot_general":
-        w = w if _contracted_in_ragged_dot(eqn) == 1 else w.mT
-        return ragged_dot(
-            x, w, rest[0], None, dtype, out_sharding=_wanted(eqn, spec), recipe=recipe
-        )
     contracted, batch = eqn.params["dimension_numbers"]
     order = list(range(len(spec)))
     if side == 0:  # Our result has x's free axes before the weight's.
@@ -87,8 +101,9 @@ def product(
         of_x = len(w.shape) - len(contracted[0])
         order = order[: len(batch[0])] + order[of_x:] + order[len(batch[0]) : of_x]
     sharding = _wanted(eqn, tuple(spec[axis] for axis in order))
-    y = contract("autocast", x, w, (contracted, batch), dtype, sharding, recipe)
-    return y.transpose(np.argsort(order).tolist())
+    x_type, back = eqn.invars[1 - side].aval, np.argsort(order).tolist()
+    ours = contraction("autocast", x_type, w, (contracted, batch), dtype, sharding, recipe)
+    return ours._replace(restore=lambda y: ours.restore(y).transpose(back))
 
 
 def _wanted(eqn: Eqn, spec: Any) -> Any:

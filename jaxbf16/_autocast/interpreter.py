@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxbf16._autocast import calls, custom_rules, loops, needs, opaque, policy
+from jaxbf16._autocast import calls, custom_rules, fusion, loops, needs, opaque, patterns, policy
 from jaxbf16._autocast.findings import Finding, Findings
 from jaxbf16._autocast.needs import Need, Needs
-from jaxbf16._autocast.products import product
+from jaxbf16._autocast.products import Decision, decide, product
 from jaxbf16._autocast.rules import Precision
 from jaxbf16._autocast.values import Facts, Value
 from jaxbf16._core.dtypes import NARROW
@@ -61,15 +61,17 @@ class Interpreter:
     def run(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
         jaxpr = compat.opened(traced)
         uses = Counter(v for eqn in jaxpr.eqns for v in variables(eqn.invars))
-        scope = _Scope(needs.in_program(traced, of_results), uses)
+        order, shared = patterns.find(jaxpr) if self.precision.has_recipe else (jaxpr.eqns, {})
+        scope = _Scope(needs.in_program(traced, of_results), uses, shared=shared)
         scope.write(jaxpr.constvars, list(map(Value, getattr(traced, "consts", ()))))
         scope.write(jaxpr.invars, values)
-        last_use = primitives.last_uses(jaxpr)
+        last_use = primitives.last_uses(order, jaxpr.outvars)
 
         done = 0
-        for cheap, group in itertools.groupby(jaxpr.eqns, _is_cheap):
-            eqns = list(group)
-            done += len(eqns)
+        for cheap, group in itertools.groupby(order, _is_cheap):
+            whole = list(group)
+            done += len(whole)
+            eqns = [eqn for eqn in whole if id(eqn) not in scope.fused]
             only_moves = all(eqn.primitive.name in primitives.MOVES for eqn in eqns)
             if cheap and self.recomputes and not only_moves:
                 kept = [v for eqn in eqns for v in eqn.outvars if last_use.get(v, -1) >= done]
@@ -81,10 +83,22 @@ class Interpreter:
 
     def _evaluate(self, eqns: Sequence[Eqn], scope: "_Scope") -> None:
         for eqn in eqns:
-            of_results = tuple(scope.needs.get(v, Need.NONE) for v in eqn.outvars)
-            values = list(map(scope.read, eqn.invars))
             with rebinding.in_place_of(eqn):
-                scope.write(eqn.outvars, self._apply(eqn, values, of_results))
+                if id(eqn) not in scope.fused and eqn.outvars and eqn.outvars[0] in scope.shared:
+                    self._fuse(scope.shared[eqn.outvars[0]], scope)
+                if id(eqn) not in scope.fused:
+                    of_results = tuple(scope.needs.get(v, Need.NONE) for v in eqn.outvars)
+                    values = list(map(scope.read, eqn.invars))
+                    scope.write(eqn.outvars, self._apply(eqn, values, of_results))
+
+    def _fuse(self, shared: patterns.Shared, scope: "_Scope") -> None:
+        def decided(eqn: Eqn, values: Sequence[Value]) -> Decision:
+            need = scope.needs.get(eqn.outvars[0], Need.NONE)
+            return decide(eqn, values, need, self.precision, self.found)
+
+        eqns, results = fusion.run(shared, scope.read, decided)
+        scope.fused.update(map(id, eqns))
+        scope.write(list(results), list(results.values()))
 
     def _apply(self, eqn: Eqn, values: Values, of_results: Needs) -> Values:
         kind = compat.kind_of(eqn)
@@ -117,9 +131,13 @@ class Interpreter:
 
 @dataclasses.dataclass
 class _Scope:
+    """`fused` holds the ids of the equations that have run early, as part of a layer."""
+
     needs: dict[Atom, Need]
     uses: Counter[Atom]
     values: dict[Atom, Value] = dataclasses.field(default_factory=dict)
+    shared: dict[Atom, patterns.Shared] = dataclasses.field(default_factory=dict)
+    fused: set[int] = dataclasses.field(default_factory=set)
 
     def write(self, atoms: Sequence[Atom], values: Sequence[Value]) -> None:
         for atom, value in zip(atoms, values, strict=True):

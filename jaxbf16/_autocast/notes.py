@@ -1,10 +1,12 @@
 """What `autocast` decided of a product, in a named scope: there `explain` and profilers find it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+
+from jaxbf16._ops.op import weights_among
 
 PREFIX = "autocast: "
 
@@ -16,11 +18,23 @@ class Note(NamedTuple):
     layers: str = ""
     remark: str = ""
 
-    def scope(self) -> AbstractContextManager[None]:
+    def scope(self) -> contextlib.AbstractContextManager[None]:
         return jax.named_scope(f"{PREFIX}{self.path};{self.layers};{self.remark.replace(';', ',')}")
 
     @classmethod
-    def among(cls, scopes: Sequence[str]) -> "Note | None":
-        """The innermost one."""
+    def among(cls, scopes: Sequence[str]) -> "list[Note]":
+        """One for each weight of the GEMM that is in those scopes, or none.
+
+        A layer of several weights is inside a scope for each, in their order.
+        """
         found = [name.removeprefix(PREFIX) for name in scopes if name.startswith(PREFIX)]
-        return cls(*found[-1].rsplit(";", 2)) if found else None
+        positions = weights_among(scopes) if found else []
+        return [cls(*found[max(i, -len(found))].rsplit(";", 2)) for i in positions]
+
+
+@contextlib.contextmanager
+def scopes_of(notes: Iterable[Note]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for note in notes:
+            stack.enter_context(note.scope())
+        yield

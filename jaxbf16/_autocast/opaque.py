@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxbf16._autocast import fp8
+from jaxbf16._autocast import fp8, notes
 from jaxbf16._autocast.findings import Finding, Kind
 from jaxbf16._autocast.products import note_on, why_left_alone
 from jaxbf16._autocast.rules import Precision
@@ -25,18 +25,19 @@ def our_layer(
     for i, weight in weights.items():
         operands[i] = fp8.stored_form(weight) or operands[i]
 
-    found.add(Finding(Kind.FP8))
+    recipe, remark = (layer.recipe, "") if layer.in_fp8 else (None, f"{layer.name} has no recipe")
+    found.add(Finding(Kind.FP8) if recipe else Finding(Kind.NOT_FP8, remark))
     for leaf in leaves:
         for rule in filter(None, precision.rules_for(leaf)):
             found.add(Finding(Kind.RULE, rule.pattern.pattern))
-            if rule.recipe != layer.recipe:
+            if rule.recipe != recipe:
                 text = (
                     f"the rule {rule.pattern.pattern!r} does not change {leaf.path}, which the "
                     f"model gives to jaxbf16.{layer.name}. Change that call, or write it as x @ w."
                 )
                 found.add(Finding(Kind.WARNING, text))
-    only = leaves[0] if len(leaves) == len(layer.weight_positions) == 1 else None
-    with note_on(only, precision).scope():
+    own = (weights[i].leaf if i in weights else None for i in layer.weight_positions)
+    with notes.scopes_of(note_on(leaf, precision)._replace(remark=remark) for leaf in own):
         return list(map(Value, layer(*operands)))
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxbf16._autocast import stored
+from jaxbf16._autocast import labels, stored
 from jaxbf16._autocast.values import Facts, Leaf, Value, as_declared
 from jaxbf16._core.dtypes import F32, FLOATS, NARROW
 from jaxbf16._distributed.collectives import all_gather, psum
@@ -31,6 +31,8 @@ def apply(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     name = eqn.primitive.name
     if name == "convert_element_type":
         return [_convert(eqn, values[0])]
+    if name == "gather" and labels.picks_one_class(eqn):
+        return [Value(labels.pick(eqn, values[0].to(F32), values[1].array))]
     if name in primitives.MOVES or name in ("gather", "reduce_window_max"):
         return _move(eqn, values)
     if name == "pvary" and len(values) == 1:
@@ -96,7 +98,9 @@ def _convert(eqn: Eqn, value: Value) -> Value:
         return Value(array, facts=value.facts._replace(constant=None))
     with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
         constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
-    return Value(array, value.stored, value.facts._replace(constant=constant))
+    narrows_weight = value.leaf and not value.stored and value.dtype == F32 and dtype in NARROW
+    uncast = value.holding(value.array) if narrows_weight else None
+    return Value(array, value.stored, value.facts._replace(constant=constant), uncast)
 
 
 def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:

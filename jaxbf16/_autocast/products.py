@@ -19,6 +19,7 @@ from jaxbf16._core.dtypes import F32, FLOATS, NARROW, DType
 from jaxbf16._core.quantized import BLOCK
 from jaxbf16._core.weight_names import may_be_router
 from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.weights import Weight, is_quantized
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
 from jaxbf16._ops.op import Output
 from jaxbf16._runtime.compat import Eqn
@@ -43,17 +44,50 @@ class Choice(NamedTuple):
     exact: bool = False
 
 
+class Decision(NamedTuple):
+    """All that is settled about a product.
+
+    Attributes:
+        choice: None if it runs as it is written.
+        side: Which operand is the weight.
+    """
+
+    choice: Choice | None
+    side: int | None
+    out_dtype: DType
+    note: Note
+
+
 def product(
     eqn: Eqn, values: Sequence[Value], need: Need, precision: Precision, found: set[Finding]
 ) -> Value:
+    decision = decide(eqn, values, need, precision, found)
+    choice, side, out_dtype, note = decision
+    if choice is None or choice.recipe is None:
+        with note.scope():
+            if choice is None:
+                return Value(eqn.primitive.bind(*as_declared(values, eqn.invars), **eqn.params))
+            return Value(_unquantized(eqn, values, choice, out_dtype))
+
+    assert side is not None
+    x = values[1 - side].to(choice.dtype)
+    w, note = noted_weight(eqn, values[side], decision, choice.recipe)
+    with note.scope():
+        if eqn.primitive.name == "dot_general":
+            return Value(fp8.dense_product(eqn, side, w, out_dtype, choice.recipe)(x))
+        return Value(fp8.grouped_product(eqn, x, w, values[2].array, out_dtype, choice.recipe))
+
+
+def decide(
+    eqn: Eqn, values: Sequence[Value], need: Need, precision: Precision, found: set[Finding]
+) -> Decision:
     side = fp8.weight_side(eqn, values)
     leaf = None if side is None else values[side].leaf
     rule = leaf and _rule_for(leaf, precision, found)
     note = note_on(leaf, precision)
     if why := why_left_alone(eqn):
         found.add(Finding(Kind.NOT_FP8, why))
-        with note._replace(remark=why).scope():
-            return Value(eqn.primitive.bind(*as_declared(values, eqn.invars), **eqn.params))
+        return Decision(None, side, eqn.outvars[0].aval.dtype, note._replace(remark=why))
 
     choice = _by_rule(eqn, rule) if rule else _by_default(eqn, side, leaf, need, precision)
     out_dtype = F32 if _has_wide_result(eqn, need, choice) else choice.dtype
@@ -64,16 +98,18 @@ def product(
             "a Recipe or a dtype, or pass the result to jaxbf16.matmul."
         )
         found.add(Finding(Kind.WARNING, text))
-    if choice.recipe is None:
-        with note._replace(remark=choice.remark).scope():
-            return Value(_unquantized(eqn, values, choice, out_dtype))
+    return Decision(choice, side, out_dtype, note._replace(remark=choice.remark))
 
+
+def noted_weight(
+    eqn: Eqn, weight: Value, decision: Decision, recipe: Recipe
+) -> tuple[Weight, Note]:
+    """That of a product in FP8."""
+    _, side, _, note = decision
     assert side is not None
-    x, w = values[1 - side].to(choice.dtype), fp8.weight_of(eqn, side, values[side])
-    rest = [value.array for value in values[2:]]
-    again = leaf and leaf.quantized and w is values[side].array
-    with note._replace(remark=fp8.REQUANTIZED if again else "").scope():
-        return Value(fp8.product(eqn, side, x, w, rest, out_dtype, choice.recipe))
+    w = fp8.weight_of(eqn, side, weight, recipe)
+    again = weight.leaf and weight.leaf.quantized and not (weight.stored and is_quantized(w))
+    return w, note._replace(remark=fp8.REQUANTIZED if again else "")
 
 
 def note_on(leaf: Leaf | None, precision: Precision) -> Note:

@@ -81,11 +81,13 @@ class Value:
 
     Attributes:
         stored: What `array` decodes. An FP8 product takes this instead.
+        uncast: The float32 weight that the program has just cast to `array`.
     """
 
     array: Any
     stored: Stored | None = None
     facts: Facts = dataclasses.field(default=Facts(), metadata={"static": True})
+    uncast: "Value | None" = None
 
     @property
     def leaf(self) -> Leaf | None:
@@ -130,7 +132,7 @@ class Value:
         return Value(array, self.stored, self.facts)
 
     def with_leaf(self, leaf: Leaf | None) -> "Value":
-        return Value(self.array, self.stored, self.facts._replace(leaf=leaf))
+        return Value(self.array, self.stored, self.facts._replace(leaf=leaf), self.uncast)
 
     def changing_leaf(self, **changes: Any) -> "Value":
         return self.with_leaf(self.leaf._replace(**changes)) if self.leaf else self

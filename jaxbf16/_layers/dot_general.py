@@ -1,11 +1,13 @@
 """`dot_general`: brings any contraction to the form of `matmul`'s layer."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 from jax import lax
+from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array, check_dtype, is_int
@@ -20,7 +22,7 @@ from jaxbf16._sharding.specs import (
     OutSharding,
     as_spec,
     check_out_sharding,
-    mesh_of,
+    mesh_of_types,
     on_mesh_of,
     reshape,
     shard_count,
@@ -56,9 +58,8 @@ def dot_general(
     """
     lhs, rhs = check_array("dot_general: lhs", lhs, FLOATS), check_weight("dot_general: rhs", rhs)
     lhs = on_mesh_of(lhs, out_sharding)
-    return contract(
-        "dot_general", lhs, rhs, dimension_numbers, preferred_element_type, out_sharding, recipe
-    )
+    options = dimension_numbers, preferred_element_type, out_sharding, recipe
+    return contraction("dot_general", jax.typeof(lhs), rhs, *options)(lhs)
 
 
 class Axes(NamedTuple):
@@ -69,16 +70,28 @@ class Axes(NamedTuple):
     contracted: list[int]
 
 
-def contract(
+class Contraction(NamedTuple):
+    """A `dot_general` as `restore(*layer(regroup(x), w))`."""
+
+    layer: Matmul
+    w: Weight
+    regroup: Callable[[jax.Array], jax.Array]
+    restore: Callable[[jax.Array], jax.Array]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.restore(*self.layer(self.regroup(x), self.w))
+
+
+def contraction(
     op: str,
-    x: jax.Array,
+    x: ShapedArray,
     w: Weight,
     dimension_numbers: lax.DotDimensionNumbers,
     out_dtype: DTypeLike | None,
     out_sharding: OutSharding,
     recipe: Recipe,
-) -> jax.Array:
-    """`dot_general` on checked operands. Errors name `op`."""
+) -> Contraction:
+    """`dot_general` on checked operands, of which the first has the type `x`. Errors name `op`."""
     check_recipe(op, recipe)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     out_dtype = check_dtype(f"{op}: preferred_element_type", out_dtype, FLOATS)
@@ -95,19 +108,22 @@ def contract(
     kept = x_axes.batch + x_axes.free
     shape = (*(x.shape[axis] for axis in kept), *features)
     lone_token: list[list[int]] = [] if x_axes.free else [[]]
-    x = _regroup(x, kept, [*lone_token, x_axes.contracted])
+    regroup = functools.partial(_regroup, kept=kept, groups=[*lone_token, x_axes.contracted])
 
     spec = flat_spec = None
-    mesh = mesh_of(x, w)
+    mesh = mesh_of_types(x, *map(jax.typeof, jax.tree.leaves(w)))
     if out_sharding is not None:
         spec = check_out_sharding(op, out_sharding, shape, mesh)
         flat_spec = (*spec[: len(kept)], *(() for _ in lone_token), sum(spec[len(kept) :][:1], ()))
-    [y] = Matmul(recipe, Output(out_dtype, flat_spec), transposed)(x, w)
-    if spec is None:
+
+    def restore(y: jax.Array) -> jax.Array:
         *of_tokens, of_n = spec_of(jax.typeof(y))
         fits = features and features[0] % shard_count(mesh, of_n) == 0
-        spec = as_spec([*of_tokens[: len(kept)], *([of_n] if fits else [])], len(shape))
-    return reshape(y, shape, spec)
+        followed = as_spec([*of_tokens[: len(kept)], *([of_n] if fits else [])], len(shape))
+        return reshape(y, shape, followed if spec is None else spec)
+
+    layer = Matmul(recipe, Output(out_dtype, flat_spec), transposed)
+    return Contraction(layer, w, regroup, restore)
 
 
 def _sort_axes(

@@ -8,7 +8,7 @@ from opt_einsum.parser import parse_einsum_input
 
 from jaxbf16._core.checks import check_array
 from jaxbf16._core.dtypes import FLOATS
-from jaxbf16._layers.dot_general import contract
+from jaxbf16._layers.dot_general import contraction
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe
 from jaxbf16._layers.weights import Weight, WeightLike, check_weight
 from jaxbf16._sharding.specs import (
@@ -74,7 +74,8 @@ def einsum(
         mesh = mesh_of(x, w)
         spec = check_out_sharding("einsum", out_sharding, [sizes[c] for c in of_y], mesh)
         out_sharding = as_partition_spec(tuple(spec[of_y.index(c)] for c in y_labels))
-    y = contract("einsum", x, w, dimension_numbers, preferred_element_type, out_sharding, recipe)
+    options = dimension_numbers, preferred_element_type, out_sharding, recipe
+    y = contraction("einsum", jax.typeof(x), w, *options)(x)
     return y.transpose([y_labels.index(c) for c in of_y])
 
 

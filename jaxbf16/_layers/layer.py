@@ -8,8 +8,8 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,14 +40,11 @@ class Layer(abc.ABC):
     JAX keeps a derivative's rule after its trace has ended, so a layer must hold no array.
 
     Attributes:
-        weight_positions: Which operands are weights. Those may come in any form of `Weight`.
-            The activation stands just before the first of them.
         weight_ndim: How many axes a weight has after its batch axes.
         output: The dtype and the sharding of the first result.
     """
 
     name: ClassVar[str]
-    weight_positions: ClassVar[tuple[int, ...]]
     weight_ndim: ClassVar[int] = 2
     primitive: ClassVar[Primitive]
 
@@ -66,6 +63,19 @@ class Layer(abc.ABC):
             for i, leaf in enumerate(leaves)
         ]
         return self.primitive.bind(*vary_together(*leaves), layer=self, structure=structure)
+
+    @property
+    @abc.abstractmethod
+    def weight_positions(self) -> tuple[int, ...]:
+        """Which operands are weights, in any form. The activation stands just before the first."""
+
+    @property
+    def in_fp8(self) -> bool:
+        """If not, it has no use for its recipe."""
+        return True
+
+    def with_outputs(self, change: Callable[[Output], Output]) -> Self:
+        return dataclasses.replace(self, output=change(self.output))
 
     # Each subclass names its own operands, and only `Any` lets the type checker accept that.
 
@@ -172,10 +182,14 @@ def _batch(
         mapped = batching.bdim_at_front(wide, axis, axis_data.size, axis_data.explicit_mesh_axis)
         return jnp.moveaxis(mapped.astype(leaf.dtype), 0, position)
 
-    leaves = list(map(with_axis, leaves, axes, in_weight))
-    if (spec := layer.output.spec) is not None:
+    def with_sharded_axis(output: Output) -> Output:
+        if (spec := output.spec) is None:
+            return output
         spec = (*spec[:position], spec_of(jax.typeof(leaves[0]))[position], *spec[position:])
-        layer = dataclasses.replace(layer, output=dataclasses.replace(layer.output, spec=spec))
+        return dataclasses.replace(output, spec=spec)
+
+    leaves = list(map(with_axis, leaves, axes, in_weight))
+    layer = layer.with_outputs(with_sharded_axis)
     # With `spmd_axis_name`, what is mapped has come to vary over a further mesh axis.
     results = layer.primitive.bind(*vary_together(*leaves), layer=layer, structure=structure)
     return results, [position] * len(results)

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
+from jax.interpreters.ad import zeros_like_aval
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array
@@ -114,9 +115,11 @@ class Matmul(Layer):
     def backward(
         self, residuals: Residuals, cotangents: Sequence[jax.Array], types: Sequence[ShapedArray]
     ) -> tuple[jax.Array | None, jax.Array | None]:
-        x_type, w_type = types
-        dy = self.prepare_dy(residuals, cotangents[0], x_type.ndim - w_type.ndim + 1)
-        return self.pull_back(residuals, dy, x_type, w_type)
+        (x, w), (x_type, w_type) = residuals, types
+        token_ndim = x_type.ndim - w_type.ndim + 1
+        dy = self.prepare_dy(cotangents[0], isinstance(x, TokenBlocks), token_ndim)
+        dw = None if x is None else self.dw(x, dy, x_type, w_type)
+        return None if w is None else self.dx(dy, w, x_type, w_type), dw
 
     def jvp(
         self,
@@ -131,6 +134,8 @@ class Matmul(Layer):
             pairs.append((dx, self._decoded_w(w)))
         if dw is not None and x is not None:
             pairs.append((self._decoded_x(x, x_type, w_type), dw))
+        if not pairs:  # In a layer of several weights, only the others may move.
+            pairs.append((zeros_like_aval(x_type), zeros_like_aval(w_type)))
         output = dataclasses.replace(self.output, dtype=F32)
         gemm = Bf16Gemm("xla", output, *self._labels(x_type, w_type))
         first, *rest = (gemm(a.astype(BF16), b.astype(BF16))[0] for a, b in pairs)
@@ -147,30 +152,26 @@ class Matmul(Layer):
             return Operand(x, None)
         return Operand(quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0], None)
 
-    def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Residuals]:
+    def prepare_w(
+        self, x: Operand, w: Weight, for_dx: bool
+    ) -> tuple[GemmWeight, GemmWeight | jax.Array | None]:
         on_mesh = is_partitioned(mesh_of(x, w))
-        forward, backward = for_gemms(
+        return for_gemms(
             w, self.recipe, transposed=self.transposed, may_be_gathered=on_mesh, for_dx=for_dx
         )
+
+    def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Residuals]:
+        forward, backward = self.prepare_w(x, w, for_dx)
         y = self._gemm(x.for_weight, self.recipe.forward_dtype, forward, self.output)
         return y, Residuals(x.for_dw, backward)
 
-    def prepare_dy(self, residuals: Residuals, dy: jax.Array, token_ndim: int) -> Operand:
-        """dy in the forms that match what the forward pass kept."""
-        if not isinstance(residuals.x, TokenBlocks):
+    def prepare_dy(self, dy: jax.Array, x_in_blocks: bool, token_ndim: int) -> Operand:
+        """dy in the forms that match the x which dw will take."""
+        if not x_in_blocks:
             return Operand(dy, dy)
         op = quantizer(self.recipe, self.recipe.gradient_dtype, ROW, COLUMN)
         [blocked] = quantize_both_ways(op, [dy], token_ndim)
         return blocked._replace(for_weight=dy) if self.recipe.dgrad == "bf16" else blocked
-
-    def pull_back(
-        self, residuals: Residuals, dy: Operand, x_type: ShapedArray, w_type: ShapedArray
-    ) -> tuple[jax.Array | None, jax.Array | None]:
-        """dx and dw, each with the dtype and sharding of its operand's type."""
-        x, w = residuals
-        dw = None if x is None else self._dw(x, dy, x_type, w_type)
-        dx = None if w is None else self._dx(dy, w, x_type, w_type)
-        return dx, dw
 
     def keeps_blocks(self, x: jax.Array, w: Weight) -> bool:
         """Whether x is kept for dw in FP8. It is not if shards may cut its blocks of tokens.
@@ -189,7 +190,7 @@ class Matmul(Layer):
         explicit = {*spec_of(jax.typeof(x))[-2], *(self.output.spec or [(), ()])[-2]}
         return length % (BLOCK * automatic * shard_count(mesh, explicit)) == 0
 
-    def _dw(
+    def dw(
         self, x: TokenBlocks | jax.Array, dy: Operand, x_type: ShapedArray, w_type: ShapedArray
     ) -> jax.Array:
         recipe, output = self.recipe, self.output.of_gradient(w_type)
@@ -206,7 +207,7 @@ class Matmul(Layer):
         op = QuantizingWgrad(recipe.backend, output, token_ndim, self.transposed, quantizers)
         return op(x, dy.for_dw)[0]
 
-    def _dx(
+    def dx(
         self, dy: Operand, w: GemmWeight | jax.Array, x_type: ShapedArray, w_type: ShapedArray
     ) -> jax.Array:
         output = self.output.of_gradient(x_type)
@@ -237,12 +238,15 @@ class Matmul(Layer):
         matrix = "nk" if self.transposed else "kn"
         return (*leading, "k"), (*leading[: w_type.ndim - 2], *matrix), (*leading, "n")
 
+    def weight_gemm(self, x: Quantized | jax.Array, w: GemmWeight, output: Output) -> WeightGemm:
+        token_ndim = len(x.shape) - len(w.q.shape) + 1
+        return WeightGemm(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, None)
+
     def _gemm(
         self, x: Quantized | jax.Array, dtype: DTypeLike, w: GemmWeight, output: Output
     ) -> jax.Array:
         to_rows = None if isinstance(x, Quantized) else quantizer(self.recipe, dtype, ROW)
-        token_ndim = len(x.shape) - len(w.q.shape) + 1
-        op = WeightGemm(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, to_rows)
+        op = dataclasses.replace(self.weight_gemm(x, w, output), quantizer=to_rows)
         return op(*jax.tree.leaves((x, w)))[0]
 
 
@@ -253,19 +257,19 @@ def has_few_tokens(x: jax.Array, w: Weight) -> bool:
 
 def quantize_both_ways(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) -> list[Operand]:
     """What `op` makes of `arrays` in one pass: 1x128 blocks, and those along flattened tokens."""
+    results = quantize_tokens(op, arrays, token_ndim)
+    return list(map(Operand, results[::2], results[1::2]))
+
+
+def quantize_tokens(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) -> list[Any]:
+    """The results of `op`: each a `Quantized` in 1x128 blocks, or else `TokenBlocks`."""
     shape = arrays[0].shape
     if token_ndim > 1 and shape[-2] % BLOCK:
-        flat = quantize_both_ways(op, [flatten_tokens(x, token_ndim) for x in arrays], 1)
-        return [
-            Operand(jax.tree.map(lambda a: a.reshape(*shape[:-1], a.shape[-1]), rows), by_token)
-            for rows, by_token in flat
-        ]
+        arrays, token_ndim = [flatten_tokens(x, token_ndim) for x in arrays], 1
 
-    def tokens_last(a: jax.Array) -> jax.Array:
-        return jnp.moveaxis(a, -1, -token_ndim - 1)
+    def for_gemm(q: Quantized) -> Quantized | TokenBlocks:
+        if q.block == ROW:
+            return jax.tree.map(lambda a: a.reshape(*shape[:-1], a.shape[-1]), q)
+        return TokenBlocks(*(jnp.moveaxis(a, -1, -token_ndim - 1) for a in (q.values, q.scales)))
 
-    results = dataclasses.replace(op, row_ndim=token_ndim).apply(*arrays)
-    return [
-        Operand(rows, TokenBlocks(tokens_last(columns.values), tokens_last(columns.scales)))
-        for rows, columns in zip(results[::2], results[1::2], strict=True)
-    ]
+    return list(map(for_gemm, dataclasses.replace(op, row_ndim=token_ndim).apply(*arrays)))

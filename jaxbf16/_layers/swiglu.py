@@ -2,16 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array
-from jaxbf16._core.dtypes import F32, FLOATS, FP8S
-from jaxbf16._core.quantized import COLUMN, ROW
+from jaxbf16._core.dtypes import BF16, FLOATS, DType
+from jaxbf16._core.quantized import COLUMN, ROW, Block, Quantized
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.matmul import (
     Matmul,
@@ -20,9 +19,12 @@ from jaxbf16._layers.matmul import (
     TokenBlocks,
     has_few_tokens,
     quantize_both_ways,
+    quantize_tokens,
 )
+from jaxbf16._layers.matmuls import Matmuls, SharedResiduals
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, X_BLOCKS, Recipe, check_recipe, quantizer
 from jaxbf16._layers.weights import Weight, WeightLike, check_weight
+from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu, swiglu_terms
 
@@ -38,7 +40,7 @@ def swiglu(
     """Computes `(silu(x @ w_gate) * (x @ w_up)) @ w_down`, with each product as in `matmul`.
 
     The hidden activation and its two gradients are computed in float32, rounded to x's dtype, and
-    quantized, without being stored wide. Only the two products are kept wide for the backward pass.
+    quantized, without being stored wide. The backward pass keeps the two products in place of it.
 
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32.
@@ -67,63 +69,79 @@ def swiglu(
     return y[0] if x.ndim == 1 else y
 
 
-class SwigluResiduals(NamedTuple):
-    of_gate: Residuals
-    of_up: Residuals  # It lacks x, which the gate's holds.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SwigluResiduals:
+    """Where the two products are kept, the hidden activation is not, for it follows from them.
+
+    Attributes:
+        remakes: The form in which the backward pass makes that again for dw, if it does.
+    """
+
+    of_products: SharedResiduals
     of_down: Residuals
-    hidden: tuple[jax.Array, jax.Array] | None  # The gate's product, and up's.
+    products: Sequence[jax.Array] | None
+    remakes: Literal["blocks", "array", None] = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
 class Swiglu(Layer):
-    """Takes `x[*batch, *tokens, K]`, and then the weights of the gate, up and down projections."""
+    """Takes `x[*batch, *tokens, K]`, and then the weights of the gate, up and down projections.
+
+    Attributes:
+        transposed: For each weight, as for `Matmul`.
+    """
 
     name = "swiglu"
     weight_positions = (1, 2, 3)
 
+    transposed: tuple[bool, ...] = (False, False, False)
+
     @property
-    def _matmul(self) -> Matmul:
-        return Matmul(self.recipe, self.output)
+    def _down(self) -> Matmul:
+        return Matmul(self.recipe, self.output, self.transposed[2])
+
+    def _first_two(self, dtype: DType) -> Matmuls:
+        output = dataclasses.replace(self.output, dtype=dtype, spec=None)
+        return Matmuls.of([Matmul(self.recipe, output, own) for own in self.transposed[:2]], 1)
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w_gate: Weight, w_up: Weight, w_down: Weight
     ) -> tuple[list[jax.Array], SwigluResiduals]:
-        matmul, (for_dx, for_gate, for_up, for_down) = self._matmul, perturbed
+        first_two, (for_dx, for_gate, for_up, for_down) = self._first_two(x.dtype), perturbed
         for_dh = for_dx or for_gate or for_up
-        shared = matmul.prepare_x(x, w_gate, for_gate or for_up)
-        gate, of_gate = matmul.multiply(shared, w_gate, for_dx)
-        up, of_up = matmul.multiply(shared._replace(for_dw=None), w_up, for_dx)
-        hidden = self._prepare_hidden(gate, up, w_down, for_down)
-        y, of_down = matmul.multiply(hidden, w_down, for_dh)
-        return [y], SwigluResiduals(of_gate, of_up, of_down, (gate, up) if for_dh else None)
+        keeps_hidden = for_down and not for_dh
+        shared = first_two.parts[0].prepare_x(x, w_gate, for_gate or for_up)
+        if isinstance(shared.for_weight, Quantized) and not keeps_hidden:
+            products, hidden, of_products = self._fused(first_two, shared, (w_gate, w_up), for_dx)
+        else:
+            products, of_products = first_two.multiply(shared, (w_gate, w_up), for_dx)
+            hidden = self._prepare_hidden(products, w_down, keeps_hidden)
+        y, of_down = self._down.multiply(hidden, w_down, for_dh)
+        if not for_dh:
+            return [y], SwigluResiduals(of_products, of_down, None, None)
+        in_blocks = self._down.keeps_blocks(products[0], w_down)
+        remakes: Any = ("blocks" if in_blocks else "array") if for_down else None
+        return [y], SwigluResiduals(of_products, of_down, products, remakes)
 
     def backward(
         self,
         residuals: SwigluResiduals,
         cotangents: Sequence[jax.Array],
         types: Sequence[ShapedArray],
-    ) -> tuple[jax.Array | None, ...]:
-        matmul, (x_type, gate_type, up_type, down_type) = self._matmul, types
-        of_gate, of_up, of_down, hidden = residuals
-        if hidden is None:  # Only the last weight has a gradient.
-            return None, None, None, matmul.backward(of_down, cotangents, [x_type, down_type])[1]
-        dh, d_down = matmul.backward(of_down, cotangents, [jax.typeof(hidden[0]), down_type])
-        assert dh is not None
-        token_ndim = x_type.ndim - gate_type.ndim + 1
-        dy_gate, dy_up = self._prepare_gradients(of_gate, (*hidden, dh), token_ndim)
-
-        def pull_back(
-            own: Residuals, dy: Operand, w_type: ShapedArray
-        ) -> tuple[jax.Array | None, jax.Array | None]:
-            is_stored = w_type.dtype in FP8S  # Then it gets no gradient, though the other may.
-            own = own._replace(x=None if is_stored else of_gate.x)
-            return matmul.pull_back(own, dy, x_type, w_type)
-
-        dx_gate, d_gate = pull_back(of_gate, dy_gate, gate_type)
-        dx_up, d_up = pull_back(of_up, dy_up, up_type)
-        if dx_gate is None or dx_up is None:
-            return None, d_gate, d_up, d_down
-        return (dx_gate.astype(F32) + dx_up.astype(F32)).astype(x_type.dtype), d_gate, d_up, d_down
+    ) -> list[jax.Array | None]:
+        down, products, (x_type, *_, down_type) = self._down, residuals.products, types
+        if products is None:  # Only the last weight has a gradient.
+            _, d_down = down.backward(residuals.of_down, cotangents, [x_type, down_type])
+            return [None, None, None, d_down]
+        first_two, h_type = self._first_two(x_type.dtype), jax.typeof(products[0])
+        token_ndim = first_two.token_ndim(types)
+        dy = down.prepare_dy(cotangents[0], residuals.remakes == "blocks", token_ndim)
+        assert residuals.of_down.w is not None
+        dh = down.dx(dy, residuals.of_down.w, h_type, down_type)
+        dys, hidden = self._prepare_gradients(residuals, (*products, dh), token_ndim)
+        d_down = None if hidden is None else down.dw(hidden, dy, h_type, down_type)
+        return [*first_two.pull_back(residuals.of_products, dys, types[:3]), d_down]
 
     def jvp(
         self,
@@ -131,43 +149,67 @@ class Swiglu(Layer):
         tangents: Sequence[jax.Array | None],
         types: Sequence[ShapedArray],
     ) -> list[jax.Array]:
-        matmul, (x_type, gate_type, up_type, down_type) = self._matmul, types
-        (of_gate, of_up, of_down, hidden), (dx, d_gate, d_up, d_down) = residuals, tangents
+        x_type, gate_type, _, down_type = types
+        of_down, dh = residuals.of_down, None
+        if residuals.products:
+            first_two = self._first_two(x_type.dtype)
+            moving = first_two.jvp(residuals.of_products, tangents[:3], types[:3])
+            [h], [dh] = jax.jvp(swiglu_terms, list(residuals.products), moving)
+            of_down = of_down._replace(x=h)
+        width = gate_type.shape[-2 if self.transposed[0] else -1]
+        h_type = x_type.update(shape=(*x_type.shape[:-1], width))
+        return self._down.jvp(of_down, [dh, tangents[3]], [h_type, down_type])
 
-        def moved(own: Residuals, dw: jax.Array | None, like: jax.Array) -> jax.Array:
-            if dx is None and dw is None:
-                return jnp.zeros_like(like)
-            return matmul.jvp(own._replace(x=of_gate.x), [dx, dw], [x_type, up_type])[0]
+    def _fused(
+        self, first_two: Matmuls, x: Operand, weights: Sequence[Weight], for_dx: bool
+    ) -> tuple[list[jax.Array], Operand, SharedResiduals]:
+        """The two products and the hidden activation in 1x128 blocks, from one GEMM."""
+        recipe, parts, output = self.recipe, first_two.parts, first_two.output
+        forward, backward = zip(
+            *(part.prepare_w(x, w, for_dx) for part, w in zip(parts, weights, strict=True)),
+            strict=True,
+        )
+        gemms = tuple(parts[0].weight_gemm(x.for_weight, w, output) for w in forward)
+        op = SwigluGemm(recipe.backend, output, gemms, self._to_hidden(ROW))
+        with first_two.scope(0, 1):
+            *products, values, scales = op(*jax.tree.leaves((x.for_weight, forward)))
+        hidden = Operand(Quantized(values, scales, ROW), None)
+        return products, hidden, SharedResiduals(x.for_dw, list(backward))
 
-        dh = None
-        if hidden:
-            moving = moved(of_gate, d_gate, hidden[0]), moved(of_up, d_up, hidden[1])
-            _, [dh] = jax.jvp(swiglu_terms, hidden, moving)
-        h_type = x_type.update(shape=(*x_type.shape[:-1], gate_type.shape[-1]))
-        return matmul.jvp(of_down, [dh, d_down], [h_type, down_type])
+    def _to_hidden(self, rows: Block | None, columns: Block | None = None) -> QuantizeSwiglu:
+        return QuantizeSwiglu.like(quantizer(self.recipe, self.recipe.forward_dtype, rows, columns))
 
-    def _prepare_hidden(
-        self, gate: jax.Array, up: jax.Array, down: Weight, for_dw: bool
-    ) -> Operand:
+    def _prepare_hidden(self, products: Sequence[jax.Array], down: Weight, for_dw: bool) -> Operand:
         """`Matmul.prepare_x` for `silu(gate) * up`. It takes one pass if only FP8 is needed."""
-        recipe, dtype = self.recipe, self.recipe.forward_dtype
-        if for_dw and self._matmul.keeps_blocks(gate, down):
-            op = QuantizeSwiglu.like(quantizer(recipe, dtype, ROW, X_BLOCKS[recipe.wgrad]))
-            return quantize_both_ways(op, (gate, up), gate.ndim - len(down.shape) + 1)[0]
+        gate = products[0]
+        if for_dw and self._down.keeps_blocks(gate, down):
+            op = self._to_hidden(ROW, X_BLOCKS[self.recipe.wgrad])
+            return quantize_both_ways(op, products, gate.ndim - len(down.shape) + 1)[0]
         if for_dw or has_few_tokens(gate, down):
-            return self._matmul.prepare_x(swiglu_terms(gate, up)[0], down, for_dw)
-        return Operand(QuantizeSwiglu.like(quantizer(recipe, dtype, ROW)).apply(gate, up)[0], None)
+            return self._down.prepare_x(swiglu_terms(*products)[0], down, for_dw)
+        return Operand(self._to_hidden(ROW).apply(*products)[0], None)
 
     def _prepare_gradients(
-        self, of_gate: Residuals, arrays: Sequence[jax.Array], token_ndim: int
-    ) -> list[Operand]:
-        """`Matmul.prepare_dy` for the gate and for up. It takes one pass if only FP8 is needed.
+        self, residuals: SwigluResiduals, arrays: Sequence[jax.Array], token_ndim: int
+    ) -> tuple[list[Operand], TokenBlocks | jax.Array | None]:
+        """`Matmul.prepare_dy` for the gate and for up, and the hidden activation for its dw.
 
-        `arrays` holds the results of those two products, and the hidden activation's gradient.
+        `arrays` holds the two products, and the hidden activation's gradient. If only FP8 is
+        needed, they are read once.
         """
-        recipe = self.recipe
-        if isinstance(of_gate.x, TokenBlocks) and recipe.dgrad == "fp8":
-            op = QuantizeSwiglu.like(quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN), terms=2)
-            return quantize_both_ways(op, arrays, token_ndim)
+        recipe, x_in_blocks = self.recipe, isinstance(residuals.of_products.x, TokenBlocks)
+        hidden, to_blocks = None, None
+        if residuals.remakes == "blocks":
+            to_blocks = self._to_hidden(None, X_BLOCKS[recipe.wgrad])
+        elif residuals.remakes:
+            [hidden] = swiglu_terms(*arrays[:2])
+            hidden = hidden.astype(BF16) if recipe.wgrad == "bf16" else hidden
+        if x_in_blocks and recipe.dgrad == "fp8":
+            both_ways = quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN)
+            op = QuantizeSwiglu.like(both_ways, terms=2, of_product=to_blocks and to_blocks.plain())
+            results = quantize_tokens(op, arrays, token_ndim)
+            return [Operand(*results[:2]), Operand(*results[2:4])], (*results[4:], hidden)[0]
+        if to_blocks:
+            [hidden] = quantize_tokens(to_blocks, arrays[:2], token_ndim)
         terms = swiglu_terms(*arrays)
-        return [self._matmul.prepare_dy(of_gate, term, token_ndim) for term in terms]
+        return [self._down.prepare_dy(term, x_in_blocks, token_ndim) for term in terms], hidden

@@ -18,6 +18,7 @@ from jaxbf16._core.quantized import TILE, Quantized, check_quantized
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import no_second_derivative
+from jaxbf16._sharding.plan import Labels
 from jaxbf16._sharding.specs import is_partitioned, mesh_of
 from jaxbf16._sharding.sums import as_bits
 
@@ -164,6 +165,13 @@ def _tied_jvp(layer: str, primals: Any, tangents: Any) -> Any:
     raise no_second_derivative(layer)
 
 
+def labels_of_leaves(w: Weight, labels: Labels) -> list[Labels]:
+    """Those of the last two axes of each leaf, if the weight's own are `labels`."""
+    if not isinstance(w, Prequantized):
+        return [labels] * len(jax.tree.leaves(w))
+    return [labels] * 3 + [labels[::-1]] * 2 + [labels] * (w._wide is not None)
+
+
 def is_quantized(node: object) -> bool:
     return isinstance(node, Quantized | Prequantized)
 
@@ -211,7 +219,7 @@ def for_gemms(
     forward, backward = (along_last, along_other) if transposed else (along_other, along_last)
     if not for_dx:
         return forward, None
-    return forward, _in_bf16(w) if recipe.dgrad == "bf16" else backward
+    return forward, in_bf16(w) if recipe.dgrad == "bf16" else backward
 
 
 def _orientations(
@@ -231,7 +239,7 @@ def _orientations(
     return GemmWeight(bits, dtype), GemmWeight(bits, dtype, swapped=True)
 
 
-def _in_bf16(w: Weight) -> jax.Array:
+def in_bf16(w: Weight) -> jax.Array:
     if isinstance(w, Prequantized):
-        return _in_bf16(w._as_is if w._wide is None else w._wide)
+        return in_bf16(w._as_is if w._wide is None else w._wide)
     return dequantize(w, jnp.bfloat16) if isinstance(w, Quantized) else w.astype(jnp.bfloat16)

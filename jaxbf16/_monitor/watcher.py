@@ -20,6 +20,7 @@ from jaxbf16._layers.layer import Layer, evaluate
 from jaxbf16._monitor import control_flow
 from jaxbf16._monitor.origins import Origin, Place, Step
 from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
+from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.grouped.quantize import GroupedQuantize
 from jaxbf16._ops.measure import measure
 from jaxbf16._ops.op import Gemm, layer_among
@@ -74,7 +75,7 @@ class Watcher:
         def read(atom: Atom) -> Tagged:
             return Tagged(atom.val) if isinstance(atom, Literal) else scope[atom]
 
-        anchors, last_use = _anchors(jaxpr.eqns), primitives.last_uses(jaxpr)
+        anchors, last_use = _anchors(jaxpr.eqns), primitives.last_uses(jaxpr.eqns, jaxpr.outvars)
         for number, eqn in enumerate(jaxpr.eqns):
             if self.shadows and not eqn.outvars:  # Its effect must not be had twice.
                 continue
@@ -138,28 +139,30 @@ class Watcher:
         return varies - axes if eqn.primitive.name in EQUALIZING else varies | axes
 
     def _records(self, eqn: Eqn, values: list[Tagged], anchor: Tagged | None) -> list[Record]:
-        factors = eqn.params["op"].factors(*(value.array for value in values))
-        if not factors:
-            return []
-        names = [factor.name for factor in factors]
-        if names == ["x", "w"]:
-            backward = layer_among(self.scopes)[1]
-            product, names = ("dgrad", ["dy", "w"]) if backward else ("forward", names)
-        else:
-            product = "wgrad" if "dy" in names else "gemm"
-        known = anchor if product == "wgrad" else values[factors[1].position]
-        weight = (known and known.origin) or Origin(self.place, layers=self.steps)
-        if (note := Note.among(self.scopes)) and note.path:
-            weight = weight._replace(path=note.path)
-
-        records = []
-        for name, factor in zip(names, factors, strict=True):
-            value = values[factor.position]
-            totals = (value.totals or factor.measure()).merged()
-            copies = mapped_count(tuple(self.manual - value.tags.varies))
-            totals = totals._replace(nonfinite=totals.nonfinite / copies)
-            records.append(Record(totals, Label(weight, product, name)))
+        op, notes, records = eqn.params["op"], Note.among(self.scopes), []
+        factors = op.factors(*(value.array for value in values))
+        for_dw = anchor if op.weight_position() is None else values[op.weight_position()]
+        for i, pair in enumerate(zip(factors[::2], factors[1::2], strict=True)):
+            product, names = self._product_of([factor.name for factor in pair])
+            known = for_dw if product == "wgrad" else values[pair[1].position]
+            weight = (known and known.origin) or Origin(self.place, layers=self.steps)
+            if notes and (path := notes[i % len(notes)].path):
+                weight = weight._replace(path=path)
+            for name, factor in zip(names, pair, strict=True):
+                value = values[factor.position]
+                totals = (value.totals or factor.measure()).merged()
+                copies = mapped_count(tuple(self.manual - value.tags.varies))
+                totals = totals._replace(nonfinite=totals.nonfinite / copies)
+                records.append(Record(totals, Label(weight, product, name)))
         return records
+
+    def _product_of(self, names: list[str]) -> tuple[str, list[str]]:
+        """Which product has factors of those names, and what they are called in it."""
+        if names == ["x", "w"] and not layer_among(self.scopes)[1]:
+            return "forward", names
+        if names[1] == "w":
+            return "dgrad", ["dy", "w"]
+        return "wgrad" if "dy" in names else "gemm", names
 
 
 def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Totals | None]:
@@ -167,7 +170,11 @@ def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Total
     totals: list[Totals | None] = [None] * len(results)
     arrays = [value.array for value in values]
     if isinstance(op, Quantize):
-        totals[1::2] = [own for x in op.sources(*arrays) for own in measure(op, x)]
+        sources = zip(op.quantizers, op.sources(*arrays), strict=True)
+        totals[1::2] = [own for quantizer, x in sources for own in measure(quantizer, x)]
+    elif isinstance(op, SwigluGemm) and op.quantizer:
+        products = results[:2] if op.keeps_products else op.products(*arrays)
+        totals[-1:] = measure(op.quantizer, *op.quantizer.sources(*products))
     elif isinstance(op, GroupedQuantize):
         # Adding zeros gives them the sharding and the variance of the scales.
         pairs = zip(op.measure(*arrays), results[1::2], strict=True)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
@@ -29,7 +30,7 @@ from jaxbf16._sharding.specs import Spec, as_partition_spec, mesh_of_types, spec
 
 Tangent = jax.Array | ad.Zero
 
-LAYER_PREFIX, BACKWARD_SUFFIX = "jaxbf16.", ".backward"
+LAYER_PREFIX, BACKWARD_SUFFIX, WEIGHTS_PREFIX = "jaxbf16.", ".backward", "jaxbf16 weights "
 
 
 def layer_scope(name: str, backward: bool = False) -> AbstractContextManager[None]:
@@ -42,6 +43,17 @@ def layer_among(scopes: Sequence[str]) -> tuple[str, bool]:
     scope = next((name for name in reversed(scopes) if name.startswith(LAYER_PREFIX)), "")
     name = scope.removeprefix(LAYER_PREFIX).removesuffix(BACKWARD_SUFFIX)
     return name, scope.endswith(BACKWARD_SUFFIX)
+
+
+def weights_scope(*positions: int) -> AbstractContextManager[None]:
+    """Says which of a layer's weights the GEMMs inside serve. Its last weight is -1."""
+    return jax.named_scope(WEIGHTS_PREFIX + " ".join(map(str, positions)))
+
+
+def weights_among(scopes: Sequence[str]) -> list[int]:
+    """The arguments of the innermost `weights_scope`."""
+    scope = next((name for name in reversed(scopes) if name.startswith(WEIGHTS_PREFIX)), "-1")
+    return list(map(int, scope.removeprefix(WEIGHTS_PREFIX).split()))
 
 
 def no_second_derivative(layer: str) -> TypeError:
@@ -211,8 +223,12 @@ class Gemm(Op):
         return "FP8"
 
     def factors(self, *operands: Any) -> list[Factor]:
-        """Its two FP8 operands, if it has them: x and w, x and dy, or a and b."""
+        """Two for each of its FP8 products: x and w, dy and w, x and dy, or a and b."""
         return []
+
+    def weight_position(self) -> int | None:
+        """Where its weight is among the operands, if it computes dw and has that at hand."""
+        return None
 
     def flops(self, *operands: Shaped) -> int:
         """Two for each combination of the axes that its signature labels, and of batch axes."""
@@ -223,6 +239,18 @@ class Gemm(Op):
                 if label is not None:
                     sizes[label] = max(size, sizes.get(label, 0))
         return 2 * math.prod(sizes.values())
+
+    @property
+    def gives_activation(self) -> bool:
+        """Whether a program may both use its result and keep it for the backward pass."""
+        return True
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        results = super().run(*operands)
+        if self.backend == "xla" or isinstance(self, Composite) or not self.gives_activation:
+            return results
+        # In a scan, XLA would run the custom call twice: once for its use, and once into its stack.
+        return lax.optimization_barrier(results)
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         parts = self.run(*operands)

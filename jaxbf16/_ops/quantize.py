@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -105,6 +106,11 @@ class QuantizingOp(Op):
         return [block for block in (self.row_major, self.column_major) if block]
 
     @property
+    def further_results(self) -> int:
+        """How many of its last results are not in those two layouts."""
+        return 0
+
+    @property
     def layouts(self) -> list[tuple[int, ...]]:
         """The layouts in which the kernel writes values and scales, and the GEMMs read them."""
         layouts: list[tuple[int, ...]] = []
@@ -131,12 +137,13 @@ def _drop_unused_layout(used: Sequence[bool], eqn: JaxprEqn) -> tuple[list[bool]
     if not any(used):
         return needed, None
     # For each array that is quantized, the values and scales of one layout precede the other's.
-    layouts = [i // 2 % len(op.blocks) for i in range(len(used))]
-    wanted = {layout for layout, is_used in zip(layouts, used, strict=True) if is_used}
-    if len(wanted) == len(op.blocks):
+    count = len(used) - op.further_results
+    layouts = [i // 2 % len(op.blocks) for i in range(count)]
+    wanted = set(itertools.compress(layouts, used))
+    if len(wanted) in (0, len(op.blocks)):
         return needed, eqn
     op = dataclasses.replace(op, **{"column_major" if 0 in wanted else "row_major": None})
-    kept = [v for v, layout in zip(eqn.outvars, layouts, strict=True) if layout in wanted]
+    kept = [v for i, v in enumerate(eqn.outvars) if i >= count or layouts[i] in wanted]
     return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=kept)
 
 
@@ -154,8 +161,17 @@ class Quantize(QuantizingOp):
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         """Calls the op, and pairs each array of values with its scales."""
-        results = self(*operands)
-        return list(map(Quantized, results[::2], results[1::2], itertools.cycle(self.blocks)))
+        results, blocks = self(*operands), (b for own in self.quantizers for b in own.blocks)
+        return list(map(Quantized, results[::2], results[1::2], blocks))
+
+    def plain(self) -> "Quantize":
+        """The same settings, without what a subclass adds."""
+        return Quantize(*(getattr(self, field.name) for field in dataclasses.fields(Quantize)))
+
+    @property
+    def quantizers(self) -> list["Quantize"]:
+        """What it does to each of its `sources`."""
+        return [self.plain()]
 
     def sources(self, *operands: jax.Array) -> Sequence[jax.Array]:
         """The arrays that it quantizes."""
@@ -198,15 +214,16 @@ class Quantize(QuantizingOp):
     def cuda(self, x: jax.Array) -> list[jax.Array]:
         return self._custom_call("jaxbf16_quantize", x)
 
-    def _custom_call(self, target: str, *operands: jax.Array) -> list[jax.Array]:
+    def _custom_call(self, target: str, *operands: jax.Array, **more: Any) -> list[jax.Array]:
         # Rows that share no scale form one matrix, which is what a GEMM over all of them reads.
         shape = operands[0].shape
-        matrices = 1 if self.blocks == [ROW] else math.prod(shape[: -1 - self.row_ndim])
+        only_rows = all(own.blocks == [ROW] for own in self.quantizers)
+        matrices = 1 if only_rows else math.prod(shape[: -1 - self.row_ndim])
         stacked = [x.reshape(matrices, -1, shape[-1]) for x in operands]
         types = [jax.ShapeDtypeStruct(*result) for result in self.results(*stacked)]
-        layouts = self.layouts * (len(types) // len(self.layouts))
+        layouts = [layout for own in self.quantizers for layout in own.layouts]
         call = jax.ffi.ffi_call(target, types, output_layouts=layouts)
-        outputs = call(*stacked, **self.attributes)
+        outputs = call(*stacked, **self.attributes, **more)
         return [
             y.reshape(like.shape) for y, like in zip(outputs, self.results(*operands), strict=True)
         ]

@@ -1,11 +1,13 @@
 """Quantizes a SwiGLU's product, or its gradients, without storing them wide."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxbf16._core.dtypes import BF16, F32, Shaped
+from jaxbf16._core.dtypes import BF16, E5M2, F32, Shaped
+from jaxbf16._core.quantized import blocking_code
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._sharding.plan import Signature
@@ -21,35 +23,58 @@ def swiglu_terms(gate: jax.Array, up: jax.Array, *dh: jax.Array) -> list[jax.Arr
 
 @dataclasses.dataclass(frozen=True)
 class QuantizeSwiglu(Quantize):
-    """Takes the arguments of `swiglu_terms`, and gives what `Quantize` would for each term."""
+    """Takes the arguments of `swiglu_terms`, and gives what `Quantize` would for each term.
+
+    Attributes:
+        of_product: With the two gradients, this can quantize `silu(gate) * up` too, column-major.
+    """
 
     name = "quantize_swiglu"
 
     terms: int = 1
-
-    def signature(self) -> Signature:
-        one = super().signature()
-        return one._replace(operands=["rc"] * (self.terms + 1), results=[*one.results] * self.terms)
-
-    def results(self, *operands: Shaped) -> list[Result]:
-        shape = jnp.broadcast_shapes(*(x.shape for x in operands))
-        return super().results(jax.ShapeDtypeStruct(shape, BF16)) * self.terms
-
-    def sources(self, *operands: jax.Array) -> list[jax.Array]:
-        return swiglu_terms(*jnp.broadcast_arrays(*operands))
-
-    def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        return [part for term in self.sources(*operands) for part in self._plain().xla(term)]
-
-    def cuda(self, *operands: jax.Array) -> list[jax.Array]:
-        arrays = jnp.broadcast_arrays(*operands)
-        if arrays[0].dtype == BF16:
-            return self._custom_call("jaxbf16_quantize_swiglu", *arrays)
-        return [part for term in swiglu_terms(*arrays) for part in self._plain().cuda(term)]
+    of_product: Quantize | None = None
 
     @classmethod
-    def like(cls, op: Quantize, terms: int = 1) -> "QuantizeSwiglu":
-        return cls(**vars(op), terms=terms)
+    def like(cls, op: Quantize, **own: Any) -> "QuantizeSwiglu":
+        return cls(**vars(op), **own)
 
-    def _plain(self) -> Quantize:
-        return Quantize(**{name: value for name, value in vars(self).items() if name != "terms"})
+    @property
+    def quantizers(self) -> list[Quantize]:
+        return [self.plain()] * self.terms + ([self.of_product] if self.of_product else [])
+
+    @property
+    def further_results(self) -> int:
+        return 2 if self.of_product else 0
+
+    def signature(self) -> Signature:
+        of_each = [own.signature() for own in self.quantizers]
+        blocked = sorted({label for own in of_each for label in own.blocked})
+        results = [labels for own in of_each for labels in own.results]
+        return Signature(["rc"] * (self.terms + 1), results, blocked)
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        term = jax.ShapeDtypeStruct(jnp.broadcast_shapes(*(x.shape for x in operands)), BF16)
+        return [result for own in self.quantizers for result in own.results(term)]
+
+    def sources(self, *operands: jax.Array) -> list[jax.Array]:
+        arrays = jnp.broadcast_arrays(*operands)
+        return swiglu_terms(*arrays) + (swiglu_terms(*arrays[:2]) if self.of_product else [])
+
+    def xla(self, *operands: jax.Array) -> list[jax.Array]:
+        pairs = zip(self.quantizers, self.sources(*operands), strict=True)
+        return [part for own, term in pairs for part in own.xla(term)]
+
+    def cuda(self, *operands: jax.Array) -> list[jax.Array]:
+        if operands[0].dtype != BF16:
+            pairs = zip(self.quantizers, self.sources(*operands), strict=True)
+            return [
+                part
+                for own, term in pairs
+                for part in dataclasses.replace(own, row_ndim=self.row_ndim).cuda(term)
+            ]
+        return self._custom_call(
+            "jaxbf16_quantize_swiglu",
+            *jnp.broadcast_arrays(*operands),
+            product=blocking_code(self.of_product.column_major if self.of_product else None),
+            product_in_e5m2=bool(self.of_product and self.of_product.dtype == E5M2),
+        )

@@ -216,6 +216,18 @@ def is_being_staged(tree: Any) -> bool:
     return any(isinstance(x, partial_eval.DynamicJaxprTracer) for x in jax.tree.leaves(tree))
 
 
+def is_transpose(matrix: object) -> bool:
+    """Whether a program that is being traced made it by a transpose, and perhaps by casts."""
+    while isinstance(matrix, jax.core.Tracer):
+        if not isinstance(matrix, partial_eval.DynamicJaxprTracer):
+            matrix = getattr(matrix, "primal", getattr(matrix, "val", None))
+        elif matrix.parent and matrix.parent.primitive is lax.convert_element_type_p:
+            [matrix] = matrix.parent.in_tracers
+        else:
+            return matrix.parent is not None and matrix.parent.primitive is lax.transpose_p
+    return False
+
+
 Policy = Callable[..., Any]
 
 

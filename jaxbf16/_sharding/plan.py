@@ -28,6 +28,8 @@ class Signature(NamedTuple):
         widens: The results are larger than the operands, so it is the operands that should travel.
         addends: How many of the last operands are added after the sum, and so sharded like it.
         indices: How many of the last operands are small, and have no say in the sharding.
+        sums_itself: The op does its own sums across devices, so any label may be sharded. Where
+            two operands claim one mesh axis, the smaller travels.
     """
 
     operands: Sequence[Labels]
@@ -36,6 +38,7 @@ class Signature(NamedTuple):
     widens: bool = False
     addends: int = 0
     indices: int = 0
+    sums_itself: bool = False
 
 
 class Tensor(NamedTuple):
@@ -127,6 +130,8 @@ class Planner:
                     cut(axis, tensor.shape[axis], axes)
 
         of_operands, of_results = proposed[: self._leading], proposed[len(operands) :]
+        if self.signature.sums_itself:
+            return self._largest_first(of_operands, of_results)
         proposed = of_operands + of_results
         if self.contracted or self.signature.widens:
             for label in self.contracted:
@@ -144,6 +149,14 @@ class Planner:
         if not reduced or len(self.results) > 1:  # Several results are each summed whole.
             return plan._replace(reduced=reduced)
         return self._scatter(plan, reduced, results[0], always_scatter)
+
+    def _largest_first(
+        self, operands: Sequence[tuple[Tensor, Spec]], results: Sequence[tuple[Tensor, Spec]]
+    ) -> Plan:
+        for tensor, spec in [*sorted(operands, key=lambda p: -math.prod(p[0].shape)), *results]:
+            for label, axes in zip(tensor.labels, spec, strict=True):
+                self._take(label, axes)
+        return Plan(list(map(self._spec, self.operands)), list(map(self._spec, self.results)))
 
     def _scatter(self, plan: Plan, reduced: MeshAxes, wanted: Spec, always: bool) -> Plan:
         [result], [local] = self.results, plan.results

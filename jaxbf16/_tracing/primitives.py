@@ -7,7 +7,7 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxbf16._layers.layer import Layer
 from jaxbf16._ops.op import Gemm, Op
 from jaxbf16._runtime import compat
-from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr
+from jaxbf16._runtime.compat import Atom, Eqn
 
 PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 KERNELS = {"pallas_call", "ffi_call"}
@@ -90,10 +90,10 @@ def variables(atoms: Sequence[Atom]) -> list[Atom]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def last_uses(jaxpr: Jaxpr) -> dict[Atom, int]:
+def last_uses(eqns: Sequence[Eqn], results: Sequence[Atom]) -> dict[Atom, int]:
     """The number of the last equation that reads each variable. Results are read after all."""
-    uses = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in variables(eqn.invars)}
-    return uses | dict.fromkeys(variables(jaxpr.outvars), len(jaxpr.eqns))
+    uses = {v: i for i, eqn in enumerate(eqns) for v in variables(eqn.invars)}
+    return uses | dict.fromkeys(variables(results), len(eqns))
 
 
 def scopes_of(eqn: Eqn) -> tuple[str, ...]:

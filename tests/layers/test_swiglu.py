@@ -12,6 +12,9 @@ from programs import custom_calls, equations, lowered_for_cuda
 from reference import BF16, COLUMN, E4M3, E5M2, F32, ROW, TILE, assert_close, decode, f64, varied
 
 from jaxbf16 import Recipe, autocast, prequantize, saveable, swiglu
+from jaxbf16._ops.gemm.fused import FusedGemm
+from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 
 # A last bit of the gate can move a hidden value by a whole FP8 step. Quantizing itself costs 6e-2.
@@ -134,26 +137,30 @@ def test_only_the_two_products_are_kept_wide_and_x_is_kept_once(rng):
     pullback = jax.eval_shape(lambda: jax.vjp(swiglu, *args[:-1])[1])
     kept = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(pullback) if min(leaf.shape) > 4]
     of_tokens = sorted((own for own in kept if 384 in own[0]), key=lambda own: own[0])
-    assert of_tokens == [((256, 384), E4M3), *[((384, 512), BF16)] * 2, ((512, 384), E4M3)]
+    assert of_tokens == [((256, 384), E4M3), *[((384, 512), BF16)] * 2]
     text = lowered_for_cuda(functools.partial(passes, swiglu), *args)
-    assert len(custom_calls(text, "quantize_swiglu")) == 2
+    assert len(custom_calls(text, "quantize_swiglu")) == 2  # At this size the GEMMs are apart.
     assert len(custom_calls(text, "quantize(")) == 5  # x, dy and the three weights, once each.
 
 
-def test_under_checkpoint_each_pass_writes_one_layout_of_the_hidden_activation(kernel_backend, rng):
+def test_under_checkpoint_each_pass_writes_only_what_it_needs(kernel_backend, rng):
     args, recipe = operands(rng, (2, 128)), Recipe(backend=kernel_backend)
     fn = functools.partial(passes, jax.checkpoint(functools.partial(swiglu, recipe=recipe)))
     check(jax.jit(fn)(*args), expected_passes(*args, recipe))
     ops = [eqn.params.get("op") for eqn in equations(jax.make_jaxpr(fn)(*args).jaxpr)]
-    of_hidden = [op.blocks for op in ops if isinstance(op, QuantizeSwiglu) and op.terms == 1]
-    assert of_hidden == [[ROW], [COLUMN]]
+    written = [(op.keeps_products, bool(op.quantizer)) for op in ops if isinstance(op, SwigluGemm)]
+    assert written == [(False, True), (True, False)]
+    [of_gradients] = [op for op in ops if isinstance(op, QuantizeSwiglu)]
+    assert of_gradients.of_product.blocks == [COLUMN]
 
 
 def test_saveable_keeps_the_products(rng):
     def products(policy):
         loss = jax.checkpoint(lambda *args: jnp.sin(swiglu(*args)).sum(), policy=policy)
         traced = jax.make_jaxpr(jax.value_and_grad(loss))(*operands(rng, (256,))[:-1])
-        return sum(e.primitive.name == "jaxbf16_weight_gemm" for e in equations(traced.jaxpr))
+        ops = [eqn.params.get("op") for eqn in equations(traced.jaxpr)]
+        fused = sum(len(op.parts) for op in ops if isinstance(op, FusedGemm))
+        return fused + sum(isinstance(op, WeightGemm) for op in ops)
 
     assert (products(saveable), products(None)) == (6, 9)
 

@@ -1,5 +1,6 @@
 """Reads traced, lowered and compiled programs."""
 
+import math
 import re
 
 import jax
@@ -21,10 +22,16 @@ def custom_calls(text, op):
     return [line for line in text.splitlines() if f"custom_call @jaxbf16_{op}" in line]
 
 
-def compiled_opcodes(fn, *args):
-    """Every opcode in the optimized program, those inside fusions included."""
+def compiled_opcodes(fn, *args, least_size=0):
+    """Every opcode in the optimized program, in fusions too, whose result has so many elements."""
     text = jax.jit(fn).lower(*args).compile().as_text()
-    return re.findall(r"= (?:\(.*?\)|\S+) ([\w-]+)\(", text)
+
+    def size(result):
+        shapes = re.findall(r"\[([\d,]+)\]", result)
+        return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=1)
+
+    found = re.findall(r"= (\(.*?\)|\S+) ([\w-]+)\(", text)
+    return [opcode for result, opcode in found if size(result) >= least_size]
 
 
 def with_custom_vjp(fn):

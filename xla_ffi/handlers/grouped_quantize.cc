@@ -23,7 +23,7 @@ ffi::Error GroupedQuantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x
   if (row_major != Blocking::kRow && row_major != Blocking::kNone) {
     return Invalid("ragged_dot: row-major results must be in 1x128 blocks");
   }
-  RETURN_IF_ERROR(TakeQuantizeOutputs(results, 1, e5m2, row_major, column_major, {&p}));
+  RETURN_IF_ERROR(TakeQuantizeOutputs(results, 1, e5m2, row_major, column_major, p));
 
   RETURN_IF_ERROR(CheckCuda(
       "ragged_dot", BuildGroupTable(p.groups, sizes.typed_data<int32_t>(), rows, kBlock, stream)));

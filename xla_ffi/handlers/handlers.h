@@ -14,8 +14,12 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16GroupedGemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16GroupedQuantize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Measure);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Quantize);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16QuantizeSoftmax);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16QuantizeSwiglu);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SoftmaxGemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Split);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SummedGemm);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SwigluGemm);
 
 // Handlers neither allocate nor wait for the device, so XLA may capture each in a CUDA graph.
 #define DEFINE_HANDLER(symbol, function, binding) \

@@ -1,6 +1,6 @@
-// The handlers of `quantize`, and of its fusion with SwiGLU.
+// The handlers of `quantize`, and of its fusions with a SwiGLU and with a softmax's gradient.
 //
-// Both take arrays of shape [G, R, C], and give values and scales in each layout that is asked for.
+// All take arrays of shape [G, R, C], and give values and scales in each layout that is asked for.
 #include "handlers/quantize.h"
 
 #include <limits>
@@ -32,6 +32,22 @@ ffi::Error TakeOutput(const ffi::RemainingRets& results, size_t& next, const Sha
   return ffi::Error::Success();
 }
 
+ffi::Error TakeLayouts(const ffi::RemainingRets& results, size_t& next, int64_t matrices, bool e5m2,
+                       Blocking row_major, Blocking column_major, Problem& p) {
+  if (column_major == Blocking::kRow) {
+    return Invalid("quantize: 1x128 blocks cannot be written column-major");
+  }
+  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
+  const Shape shape = {matrices, p.rows, p.columns}, padded = {matrices, p.padded_rows, p.columns};
+  RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p.row_major));
+  return TakeOutput(results, next, padded, type, column_major, p.column_major);
+}
+
+ffi::Error CheckAllTaken(const ffi::RemainingRets& results, size_t taken) {
+  if (taken == results.size()) return ffi::Error::Success();
+  return Invalid("quantize: needs ", taken, " results, got ", results.size());
+}
+
 ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
                     ffi::RemainingRets results, Blocking row_major, Blocking column_major,
                     bool e5m2, bool power_of_two) {
@@ -40,16 +56,16 @@ ffi::Error Quantize(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
   const Shape shape = ShapeOf(x);
   RETURN_IF_ERROR(CheckBuffer("quantize: x", x, {ffi::BF16, ffi::F16, ffi::F32}, shape));
   Problem p = QuantizeProblemFor(x, power_of_two);
-  RETURN_IF_ERROR(TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&p}));
+  RETURN_IF_ERROR(TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, p));
   return RunQuantize(p, shape[0], x.element_type(), e5m2, stream);
 }
 
-// With two operands, this quantizes silu(gate) * up. A third is the gradient of that product, and
-// the results are then the gradients of gate and up.
+// With two operands, this quantizes silu(gate) * up. A third is the gradient of that product. The
+// results are then the gradients of gate and up, and last the product in the blocking `product`.
 ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer gate,
                           ffi::AnyBuffer up, ffi::RemainingArgs gradient,
                           ffi::RemainingRets results, Blocking row_major, Blocking column_major,
-                          bool e5m2, bool power_of_two) {
+                          bool e5m2, bool power_of_two, Blocking product, bool product_in_e5m2) {
   RETURN_IF_ERROR(CheckHopper("swiglu", device));
   RETURN_IF_ERROR(CheckRank("swiglu: gate", gate, 3));
   const Shape shape = ShapeOf(gate);
@@ -64,18 +80,44 @@ ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer ga
   RETURN_IF_ERROR(QuantizeGridFor(of_gate, shape[0], grid));
 
   if (gradient.empty()) {
-    RETURN_IF_ERROR(
-        TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&of_gate}));
+    RETURN_IF_ERROR(TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, of_gate));
     return CheckCuda("swiglu", quantize::LaunchSwiglu(of_gate, of_up.x, grid, e5m2, stream));
   }
 
   const auto dh = gradient.get<ffi::AnyBuffer>(0);
   if (dh.has_error()) return dh.error();
   RETURN_IF_ERROR(CheckBuffer("swiglu: the gradient", *dh, {ffi::BF16}, shape));
+  Problem of_product = QuantizeProblemFor(*dh, power_of_two);
+  size_t next = 0;
+  RETURN_IF_ERROR(TakeLayouts(results, next, shape[0], e5m2, row_major, column_major, of_gate));
+  RETURN_IF_ERROR(TakeLayouts(results, next, shape[0], e5m2, row_major, column_major, of_up));
   RETURN_IF_ERROR(
-      TakeQuantizeOutputs(results, shape[0], e5m2, row_major, column_major, {&of_gate, &of_up}));
-  return CheckCuda("swiglu", quantize::LaunchSwigluGradients(of_gate, of_up, dh->untyped_data(),
-                                                             grid, e5m2, stream));
+      TakeLayouts(results, next, shape[0], product_in_e5m2, Blocking::kNone, product, of_product));
+  RETURN_IF_ERROR(CheckAllTaken(results, next));
+  return CheckCuda("swiglu", quantize::LaunchSwigluGradients(of_gate, of_up, of_product, grid, e5m2,
+                                                             product_in_e5m2, stream));
+}
+
+// Quantizes `terms[1, R, C]` times the factor of each 1x128 block, with `at_labels` in the column
+// of each row's label.
+ffi::Error QuantizeSoftmax(cudaStream_t stream, int32_t device, ffi::AnyBuffer terms,
+                           ffi::AnyBuffer factors, ffi::AnyBuffer labels, ffi::AnyBuffer at_labels,
+                           ffi::RemainingRets results, Blocking row_major, Blocking column_major,
+                           bool e5m2, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("softmax", device));
+  RETURN_IF_ERROR(CheckRank("softmax: terms", terms, 3));
+  Problem p = QuantizeProblemFor(terms, power_of_two);
+  const Shape of_blocks = {1, p.rows, CeilDiv(p.columns, kBlock)};
+  RETURN_IF_ERROR(CheckBuffer("softmax: terms", terms, {ffi::BF16}, {1, p.rows, p.columns}));
+  RETURN_IF_ERROR(CheckBuffer("softmax: factors", factors, {ffi::F32}, of_blocks));
+  RETURN_IF_ERROR(CheckBuffer("softmax: labels", labels, {ffi::S32}, {p.rows}));
+  RETURN_IF_ERROR(CheckBuffer("softmax: at_labels", at_labels, {ffi::F32}, {p.rows}));
+  RETURN_IF_ERROR(TakeQuantizeOutputs(results, 1, e5m2, row_major, column_major, p));
+  Grid grid;
+  RETURN_IF_ERROR(QuantizeGridFor(p, 1, grid));
+  const quantize::SoftmaxGradient gradient{
+      factors.typed_data<float>(), labels.typed_data<int32_t>(), at_labels.typed_data<float>()};
+  return CheckCuda("softmax", quantize::LaunchSoftmaxGradient(p, gradient, grid, e5m2, stream));
 }
 
 }  // namespace
@@ -102,21 +144,10 @@ ffi::Error QuantizeGridFor(const Problem& p, int64_t matrices, Grid& grid) {
 }
 
 ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
-                               Blocking row_major, Blocking column_major,
-                               std::initializer_list<Problem*> problems) {
-  if (column_major == Blocking::kRow) {
-    return Invalid("quantize: 1x128 blocks cannot be written column-major");
-  }
-  const ffi::DataType type = e5m2 ? ffi::F8E5M2 : ffi::F8E4M3FN;
+                               Blocking row_major, Blocking column_major, Problem& p) {
   size_t next = 0;
-  for (Problem* p : problems) {
-    const Shape shape = {matrices, p->rows, p->columns},
-                padded = {matrices, p->padded_rows, p->columns};
-    RETURN_IF_ERROR(TakeOutput(results, next, shape, type, row_major, p->row_major));
-    RETURN_IF_ERROR(TakeOutput(results, next, padded, type, column_major, p->column_major));
-  }
-  if (next == results.size()) return ffi::Error::Success();
-  return Invalid("quantize: needs ", next, " results, got ", results.size());
+  RETURN_IF_ERROR(TakeLayouts(results, next, matrices, e5m2, row_major, column_major, p));
+  return CheckAllTaken(results, next);
 }
 
 ffi::Error RunQuantize(const Problem& p, int64_t matrices, ffi::DataType input, bool e5m2,
@@ -140,6 +171,20 @@ DEFINE_HANDLER(Jaxbf16QuantizeSwiglu, QuantizeSwiglu,
                    .Arg<ffi::AnyBuffer>()  // gate
                    .Arg<ffi::AnyBuffer>()  // up
                    .RemainingArgs()        // gradient
+                   .RemainingRets()
+                   .Attr<Blocking>("row_major")
+                   .Attr<Blocking>("column_major")
+                   .Attr<bool>("e5m2")
+                   .Attr<bool>("power_of_two")
+                   .Attr<Blocking>("product")
+                   .Attr<bool>("product_in_e5m2"));
+
+DEFINE_HANDLER(Jaxbf16QuantizeSoftmax, QuantizeSoftmax,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // terms
+                   .Arg<ffi::AnyBuffer>()  // factors
+                   .Arg<ffi::AnyBuffer>()  // labels
+                   .Arg<ffi::AnyBuffer>()  // at_labels
                    .RemainingRets()
                    .Attr<Blocking>("row_major")
                    .Attr<Blocking>("column_major")

@@ -13,11 +13,11 @@ quantize::Problem QuantizeProblemFor(ffi::AnyBuffer x, bool power_of_two);
 ffi::Error QuantizeGridFor(const quantize::Problem& problem, int64_t matrices,
                            quantize::Grid& grid);
 
-// Checks `results`, and makes them the problems' outputs. For each problem in turn, they are the
-// values and scales of each layout that was asked for.
+// Checks `results`, and makes them the problem's outputs. They are the values and scales of each
+// layout that was asked for.
 ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
                                Blocking row_major, Blocking column_major,
-                               std::initializer_list<quantize::Problem*> problems);
+                               quantize::Problem& problem);
 
 // Checks the size of the grid, and launches the kernel for `matrices` matrices of the type `input`.
 ffi::Error RunQuantize(const quantize::Problem& problem, int64_t matrices, ffi::DataType input,

@@ -158,6 +158,10 @@ class Fp8Gemm(BlockwiseGemm):
     gelu: bool = False
     sm_count: int | None = None
 
+    @property
+    def gives_activation(self) -> bool:
+        return TILE in self.blocks and not self.accumulates
+
     def signature(self) -> Signature:
         addends = ["n"] * self.has_bias + ["mn"] * self.accumulates
         tiled = [label for label, block in zip("mn", self.blocks, strict=True) if block == TILE]

@@ -31,6 +31,8 @@ T = TypeVar("T")
 class _OverTokens(Gemm):
     """Gives `[*batch, K, N]`, or `[*batch, N, K]` if `transposed`."""
 
+    gives_activation = False
+
     token_ndim: int
     transposed: bool
 

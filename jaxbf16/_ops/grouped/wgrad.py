@@ -25,6 +25,8 @@ from jaxbf16._sharding.plan import Signature
 class _OverGroups(GroupedOp, Gemm):
     """Gives `dw[*batch, G, K, N]`, from an x and a dy that end in K and N."""
 
+    gives_activation = False
+
     def results(self, *operands: Shaped) -> list[Result]:
         x, dy, sizes = operands[0], operands[(len(operands) - 2) // 2], operands[-2]
         shape = (*self.batch_shape(operands), sizes.shape[-1], x.shape[-1], dy.shape[-1])

@@ -37,9 +37,22 @@ cudaError_t Launch(const Problem& problem, Grid grid, DType type, bool e5m2, cud
 cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool e5m2,
                          cudaStream_t stream);
 
-// Quantizes the gradients of gate and up, given `dh`, the gradient of their product. Each problem
-// has one of the two as its x, and that one's gradient as its outputs. All inputs are bf16.
-cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up, const void* dh,
+// Quantizes the gradients of gate and up. Each of the first two problems has one of those as its x,
+// and that one's gradient as its outputs. The third has the gradient of their product as its x, and
+// may ask for the product itself, column-major. All inputs are bf16.
+cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up,
+                                  const Problem& of_product, Grid grid, bool e5m2,
+                                  bool product_in_e5m2, cudaStream_t stream);
+
+// What makes the gradient of the logits from the terms of their softmax.
+struct SoftmaxGradient {
+  const float* factors;  // One for each 1x128 block of the terms, column-major.
+  const int32_t* labels;
+  const float* at_labels;  // For each row, the gradient in its label's column.
+};
+
+// Quantizes that gradient. The problem's x is one matrix of terms, in bf16.
+cudaError_t LaunchSoftmaxGradient(const Problem& problem, const SoftmaxGradient& gradient,
                                   Grid grid, bool e5m2, cudaStream_t stream);
 
 }  // namespace jaxbf16::quantize

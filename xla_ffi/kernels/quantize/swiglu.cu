@@ -2,6 +2,7 @@
 //
 // Each value is computed in float32 and rounded to bf16, so the bytes are those that `quantize`
 // would give for a stored one.
+#include "kernels/common/activations.cuh"
 #include "kernels/quantize/quantize.h"
 #include "kernels/quantize/tile.cuh"
 
@@ -11,16 +12,6 @@ namespace {
 using Pair = __nv_bfloat162;
 using Row = Vec8<Pair>;
 using Fragment = Row[kFragment];
-
-__device__ float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-
-// The empty asm hides the rounding from the compiler, which would otherwise keep the float32 values
-// in registers too, and spill.
-__device__ Pair RoundToBf16(float x, float y) {
-  Pair pair = __floats2bfloat162_rn(x, y);
-  asm volatile("" : "+r"(reinterpret_cast<uint32_t&>(pair)));
-  return pair;
-}
 
 // Few CTAs fit on an SM, and memory would idle while they compute. So each CTA prefetches into L2
 // the tile of one that starts a little later.
@@ -48,23 +39,22 @@ __global__ void __launch_bounds__(kThreads, 3)
   Fragment h;
   const auto multiply = [&](int i, const Row& gate, const Row& up) {
 #pragma unroll
-    for (int j = 0; j < kVecSize / 2; ++j) {
-      const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]);
-      h[i].pairs[j] = RoundToBf16(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
-    }
+    for (int j = 0; j < kVecSize / 2; ++j) h[i].pairs[j] = Swiglu(gate.pairs[j], up.pairs[j]);
   };
   tile.Load<Pair>(p, multiply, p.x, x_up);
   PrefetchLaterTile(p, grid, {p.x, x_up});
   QuantizeTile<kFormat>(p, tile, h, smem);
 }
 
-template <__nv_fp8_interpretation_t kFormat>
+template <__nv_fp8_interpretation_t kFormat, __nv_fp8_interpretation_t kProductFormat>
 __global__ void __launch_bounds__(kThreads, 2)
-    SwigluGradientsKernel(const Problem of_gate, const Problem of_up, const void* x_dh, Grid grid) {
-  // Each gradient has its own smem, because `QuantizeTile` does not end with a barrier.
+    SwigluGradientsKernel(const Problem of_gate, const Problem of_up, Problem of_product,
+                          Grid grid) {
+  // The terms take turns with two buffers, because `QuantizeTile` does not end with a barrier.
   __shared__ SharedStorage smem[2];
   const Tile tile(of_gate, grid);
-  Fragment d_gate, d_up;
+  const void* x_dh = of_product.x;
+  Fragment d_gate, d_up, h;
   const auto differentiate = [&](int i, const Row& gate, const Row& up, const Row& dh) {
 #pragma unroll
     for (int j = 0; j < kVecSize / 2; ++j) {
@@ -73,12 +63,25 @@ __global__ void __launch_bounds__(kThreads, 2)
       d_gate[i].pairs[j] = RoundToBf16(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
                                        d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
       d_up[i].pairs[j] = RoundToBf16(d.x * (g.x * s.x), d.y * (g.y * s.y));
+      h[i].pairs[j] = RoundToBf16(g.x * s.x * u.x, g.y * s.y * u.y);
     }
   };
   tile.Load<Pair>(of_gate, differentiate, of_gate.x, of_up.x, x_dh);
   PrefetchLaterTile(of_gate, grid, {of_gate.x, of_up.x, x_dh});
+
+  // The product goes first, and is known to have one layout, or its registers would spill.
+  of_product.row_major = {};
+  if (of_product.column_major.blocking != Blocking::kNone) {
+    QuantizeTile<kProductFormat>(of_product, tile, h, smem[1]);
+  }
   QuantizeTile<kFormat>(of_gate, tile, d_gate, smem[0]);
   QuantizeTile<kFormat>(of_up, tile, d_up, smem[1]);
+}
+
+template <__nv_fp8_interpretation_t kFormat>
+auto GradientsKernelFor(bool product_in_e5m2) {
+  return product_in_e5m2 ? SwigluGradientsKernel<kFormat, __NV_E5M2>
+                         : SwigluGradientsKernel<kFormat, __NV_E4M3>;
 }
 
 }  // namespace
@@ -90,10 +93,12 @@ cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool
   return cudaGetLastError();
 }
 
-cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up, const void* dh,
-                                  Grid grid, bool e5m2, cudaStream_t stream) {
-  const auto kernel = e5m2 ? SwigluGradientsKernel<__NV_E5M2> : SwigluGradientsKernel<__NV_E4M3>;
-  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(of_gate, of_up, dh, grid);
+cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up,
+                                  const Problem& of_product, Grid grid, bool e5m2,
+                                  bool product_in_e5m2, cudaStream_t stream) {
+  const auto kernel = e5m2 ? GradientsKernelFor<__NV_E5M2>(product_in_e5m2)
+                           : GradientsKernelFor<__NV_E4M3>(product_in_e5m2);
+  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(of_gate, of_up, of_product, grid);
   return cudaGetLastError();
 }
 

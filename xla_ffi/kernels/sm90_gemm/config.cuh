@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/sm90_gemm/plan.h"
 #include "kernels/sm90_gemm/ptx.cuh"
@@ -13,20 +14,39 @@ inline constexpr int kMaxSmemBytes = 227 * 1024;
 // Which paths of the epilogue are compiled into a kernel.
 enum class EpilogueKind {
   kBf16Only,  // It serves the problems that pass `FitsBf16OnlyKernel`.
-  kUnfused,   // It serves grouped GEMMs: any output type, but no fusion and no split-K.
+  kUnfused,   // It serves any output type, but has no `StoreMode::kFused` and no split-K.
   kGeneral,
 };
 
-template <int kTile, DType kA, DType kB, EpilogueKind kEpilogue>
+// How the producers make up a tile's operands.
+enum class OperandKind {
+  kPlain,
+  kSummed,  // Several pairs of operands follow each other along K.
+  kGated,   // B has two halves, which are the same 128 rows of a gate's weight and of up's.
+};
+
+// See epilogue_functors.cuh for what a functor has.
+struct NoFunctor {
+  static constexpr int kExtraSubtiles = 0;
+};
+
+template <int kTile, DType kA, DType kB, EpilogueKind kEpilogue,
+          OperandKind kOperands = OperandKind::kPlain, typename EpilogueFunctor = NoFunctor>
 struct KernelConfig {
+  using Functor = EpilogueFunctor;
+
   // The operands and the tile.
   static constexpr DType kTypeA = kA, kTypeB = kB;
   static constexpr int kTileM = kTileConfigs[kTile].m, kTileN = kTileConfigs[kTile].n;
-  static constexpr int kSubtiles = kTileConfigs[kTile].subtiles;
+  static constexpr int kSubtiles = kTileConfigs[kTile].subtiles + Functor::kExtraSubtiles;
   static constexpr bool kColumnScales = kTileConfigs[kTile].column_scales;
   static constexpr bool kScalesByWgmma = kTileConfigs[kTile].scales_by_wgmma();
+  static constexpr bool kSummed = kOperands == OperandKind::kSummed;
+  static constexpr bool kGated = kOperands == OperandKind::kGated;
+  static constexpr int kPartsOfA = kSummed ? kMaxTerms : 1, kPartsOfB = kGated ? 2 : kPartsOfA;
 
   // The optional paths.
+  static constexpr bool kHasFunctor = !std::is_same_v<Functor, NoFunctor>;
   static constexpr bool kBf16Only = kEpilogue == EpilogueKind::kBf16Only;
   static constexpr bool kCanFuse = kEpilogue == EpilogueKind::kGeneral;
   static constexpr bool kCanSplitK =
@@ -62,6 +82,7 @@ struct KernelConfig {
 
   static_assert(kTileM % kWgmmaM == 0 && kTileN % 16 == 0,
                 "A, B and each multicast half of B must start where the swizzle pattern does");
+  static_assert(!(kHasFunctor || kGated) || kTile == kTile128x256, "these count on 256 columns");
   static_assert(kConsumers <= 2, "there are store warps and named barriers for two consumers");
   static_assert(kStages >= 2, "a consumer may wait for the next stage before it releases this one");
 };

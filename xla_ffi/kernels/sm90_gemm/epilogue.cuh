@@ -1,9 +1,10 @@
 // The consumers' side of the epilogue, which stages the accumulators in smem subtiles.
 //
 // Most subtiles then go to a store warp (epilogue_store.cuh), and the consumers move on to the next
-// tile. The consumers store them only to apply a fusion, or to end a narrow GEMM sooner.
+// tile. The consumers store them only for `StoreMode::kFused`, or to end a narrow GEMM sooner.
 #pragma once
 
+#include "kernels/sm90_gemm/epilogue_functors.cuh"
 #include "kernels/sm90_gemm/epilogue_fusion.cuh"
 #include "kernels/sm90_gemm/epilogue_subtile.cuh"
 #include "kernels/sm90_gemm/mainloop.cuh"
@@ -25,7 +26,7 @@ struct EpilogueParams {
   // A tile with fewer than 64 columns is only ever planned with A and B swapped.
   template <typename C>
   __device__ bool is_transposed() const {
-    return C::kTileN < kWgmmaM || (!C::kBf16Only && transposed);
+    return C::kTileN < kWgmmaM || (!C::kBf16Only && !C::kHasFunctor && transposed);
   }
 
   // A tile whose subtiles do not all fit in smem is stored in several rounds.
@@ -61,8 +62,18 @@ class Epilogue {
     if constexpr (!C::kBf16Only) {
       if (params_.stages_f32<C>()) return RunF32(acc, get_coord);
     }
+    AcquireSubtiles();
     Stage16Bit(acc);
     params_.bypasses_tma<C>(work) ? StoreWithoutTma(get_coord()) : CommitSubtiles();
+  }
+
+  // Here the store warp hands over the subtiles before every tile, for it may fill them first.
+  __device__ void RunFunctor(const typename C::Functor& functor, Accumulators<C>& acc,
+                             const TileCoord& tile) {
+    WaitBarrier(smem_.subtiles_empty[warpgroup_], phase_);
+    functor.Apply(acc, Fragment(tile, warpgroup_, subtiles_, params_.m));
+    if (functor.stores_accumulators()) Stage16Bit(acc);
+    CommitSubtiles();
   }
 
  private:
@@ -83,7 +94,6 @@ class Epilogue {
   // Rounds the accumulators to bf16 or f16, and writes them all to the subtiles.
   __device__ void Stage16Bit(const Accumulators<C>& acc) {
     static_assert(Layout::kChunks <= C::kSubtiles, "16-bit results are stored in one round");
-    AcquireSubtiles();
     DispatchBool(transposed(), [&](auto transposed) {
       DispatchBool(C::kBf16Only || params_.out.type == DType::kBf16, [&](auto bf16) {
 #pragma unroll

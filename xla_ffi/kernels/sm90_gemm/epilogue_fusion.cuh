@@ -1,9 +1,10 @@
-// The elementwise operations that are fused into the epilogue: bias, addend, GELU and rounding.
+// Bias, addend, GELU and rounding for `StoreMode::kFused`, which serves any tile and any result.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include "kernels/common/activations.cuh"
 #include "kernels/sm90_gemm/problem.h"
 
 namespace jaxbf16::gemm {
@@ -24,13 +25,6 @@ __device__ void DispatchType(DType type, const void* data, Use use) {
   } else {
     use(static_cast<float*>(bytes));
   }
-}
-
-// This is GELU's tanh approximation. It is written as x * sigmoid(2u), because the hardware's tanh
-// is too coarse for a float32 result.
-__device__ inline float Gelu(float x) {
-  const float u = x * fmaf(x * x, 0.044715f * 0.7978845608f, 0.7978845608f);
-  return __fdividef(x, 1 + __expf(-2 * u));
 }
 
 // A thread takes this many elements at once, so that their loads overlap.

@@ -18,15 +18,16 @@
 
 namespace jaxbf16::gemm {
 
-template <typename Scheduler>
-struct KernelParams {
+// The functor is a base, so that it takes no room in the kernels that have none.
+template <typename C, typename Scheduler>
+struct KernelParams : C::Functor {
   L2Prefetch l2_prefetch;
   bool multicast, split_k;  // What the CTAs of a cluster do together, if anything.
   Scheduler scheduler;
-  OperandParams a, b;
+  OperandParams a[C::kPartsOfA], b[C::kPartsOfB];
   QuantizeParams quantize;  // If it has values, it replaces `b` and `b_maps`.
   EpilogueParams epilogue;
-  OperandMaps a_maps, b_maps;
+  OperandMaps a_maps[C::kPartsOfA], b_maps[C::kPartsOfB];
   CUtensorMap out_map;
 };
 
@@ -44,7 +45,7 @@ __device__ void InitBarriers(uint64_t (&barriers)[kCount], uint32_t arrivals) {
 
 template <typename C, typename Scheduler>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    GemmKernel(const __grid_constant__ KernelParams<Scheduler> params) {
+    GemmKernel(const __grid_constant__ KernelParams<C, Scheduler> params) {
   static_assert(sizeof(SharedStorage<C>) <= kMaxSmemBytes);
   static_assert(!Scheduler::kMGrouped || !(C::kCanBypassTma || C::kCanFuse),
                 "only `StoreGroupedSubtiles` stops at the end of a group");
@@ -56,6 +57,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     constexpr uint32_t kMinRhsRows = C::kTileN == 128 ? 128 : 64;  // In a tile, swapped or not.
     params.l2_prefetch.template Issue<kMinRhsRows>();
   }
+  const typename C::Functor& functor = params;
   const int warp = WarpUniform(threadIdx.x / kWarp);
   const bool quantizes = C::kCanQuantize && params.quantize.x.values;
   const bool split_k = C::kCanSplitK && params.split_k;
@@ -68,8 +70,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   } else if (warp == 1 && ElectOne()) {
     InitBarriers(smem.empty, EmptyBarrierArrivals<C>(params.multicast));
   } else if (warp == 2 && ElectOne()) {
-    params.a_maps.Prefetch();
-    if (!quantizes) params.b_maps.Prefetch();
+    params.a_maps[0].Prefetch();
+    if (!quantizes) params.b_maps[0].Prefetch();
     InitBarriers(smem.subtiles_full, kWarpgroup);
     InitBarriers(smem.subtiles_empty, Scheduler::kMGrouped ? kWarp : 1);
     InitBarriers(smem.split_k_full, 1);
@@ -100,6 +102,10 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       if constexpr (Scheduler::kMGrouped) {
         StoreGroupedSubtiles(smem, params.scheduler, params.out_map, params.epilogue,
                              producer_warp - 1);
+      } else if constexpr (C::kHasFunctor) {
+        if (ElectOne()) {
+          ServeFunctor(smem, params.scheduler, params.out_map, functor, producer_warp - 1);
+        }
       } else if (params.epilogue.store_mode != StoreMode::kFused &&
                  (!split_k || IsLastCtaOfCluster()) && ElectOne()) {
         PrefetchTensorMap(&params.out_map);
@@ -141,7 +147,12 @@ __global__ void __launch_bounds__(C::kThreads, 1)
 
       // With split-K, only the CTA that receives the others' accumulators runs the epilogue.
       if (split_k && !ReduceSplitK(smem, warpgroup, acc)) return;
-      epilogue.Run(work, acc, [&] { return kEarlyCoord ? tile : params.scheduler.CoordOf(work); });
+      const auto get_coord = [&] { return kEarlyCoord ? tile : params.scheduler.CoordOf(work); };
+      if constexpr (C::kHasFunctor) {
+        epilogue.RunFunctor(functor, acc, get_coord());
+      } else {
+        epilogue.Run(work, acc, get_coord);
+      }
     });
 
     // With multicast, a CTA must not exit while its peer can still arrive on its empty barriers.

@@ -60,7 +60,8 @@ inline OperandParams MakeOperandParams(const Operand& operand, int rows, int k, 
           .k_stride = in_128x128 ? 1 : rows,
           .row_shift = in_128x128 ? __builtin_ctz(kBlock) : 0,
           .rows = rows,
-          .is_pending = is_pending};
+          .is_pending = is_pending,
+          .k_blocks = k_blocks};
 }
 
 // The prefetch assumes that cluster i starts on tile i of rhs. That is so only when one tile holds
@@ -83,34 +84,35 @@ inline L2Prefetch MakeL2Prefetch(const Problem& p, const Plan& plan) {
           .split_stride = static_cast<uint32_t>(KBlocksPerSplit(p.k, plan) * kBlock)};
 }
 
-template <typename Scheduler>
-cudaError_t MakeKernelParams(const Problem& p, const Plan& plan, KernelParams<Scheduler>& params) {
+// Fills in all but the functor, and the parts of an operand after its first.
+template <typename C, typename Scheduler>
+cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
+                             KernelParams<C, Scheduler>& params) {
   const TileConfig& tile = kTileConfigs[plan.tile];
   const Operand &a = plan.swap_ab ? p.rhs : p.lhs, &b = plan.swap_ab ? p.lhs : p.rhs;
   const int a_rows = plan.swap_ab ? p.n : p.m, b_rows = plan.swap_ab ? p.m : p.n;
-  params = {.l2_prefetch = MakeL2Prefetch(p, plan),
-            .multicast = plan.multicast,
-            .split_k = plan.splits > 1,
-            .scheduler = Scheduler(plan, p),
-            .a = MakeOperandParams(a, a_rows, p.k, p.lhs_is_pending && !plan.swap_ab),
-            .b = MakeOperandParams(b, b_rows, p.k, p.lhs_is_pending && plan.swap_ab),
-            .quantize = {p.unquantized_lhs, p.m, p.k},
-            .epilogue = {p.out, p.m, p.n, StoreModeFor(p), plan.swap_ab}};
+  params.l2_prefetch = MakeL2Prefetch(p, plan);
+  params.multicast = plan.multicast, params.split_k = plan.splits > 1;
+  params.scheduler = Scheduler(plan, p);
+  params.a[0] = MakeOperandParams(a, a_rows, p.k, p.lhs_is_pending && !plan.swap_ab);
+  params.b[0] = MakeOperandParams(b, b_rows, p.k, p.lhs_is_pending && plan.swap_ab);
+  params.quantize = {p.unquantized_lhs, p.m, p.k};
+  const StoreMode store_mode = C::kHasFunctor ? StoreMode::kTma : StoreModeFor(p);
+  params.epilogue = {p.out, p.m, p.n, store_mode, plan.swap_ab};
 
   // Only the arrays that go through TMA get tensor maps.
-  RETURN_IF_FAILED(MakeOperandMaps(params.a_maps, a, p, a_rows, tile.m));
+  RETURN_IF_FAILED(MakeOperandMaps(params.a_maps[0], a, p, a_rows, tile.m));
   if (!p.unquantized_lhs.values) {
-    RETURN_IF_FAILED(MakeOperandMaps(params.b_maps, b, p, b_rows, tile.n >> plan.multicast));
+    RETURN_IF_FAILED(MakeOperandMaps(params.b_maps[0], b, p, b_rows, tile.n >> plan.multicast));
   }
-  if (params.epilogue.store_mode == StoreMode::kFused) return cudaSuccess;
+  if (store_mode == StoreMode::kFused || !p.out.values) return cudaSuccess;
   return MakeTensorMap(params.out_map, p.out.values, p.out.type, Scheduler::kMGrouped ? 1 : p.batch,
                        p.m, p.n, std::min(tile.n, kWgmmaM));
 }
 
 template <typename C, typename Scheduler>
-cudaError_t LaunchKernel(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  KernelParams<Scheduler> params;
-  RETURN_IF_FAILED(MakeKernelParams(problem, plan, params));
+cudaError_t LaunchWith(const KernelParams<C, Scheduler>& params, const Problem& problem,
+                       const Plan& plan, cudaStream_t stream) {
   const auto kernel = GemmKernel<C, Scheduler>;
   RETURN_IF_FAILED(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSmemBytes<C>));
@@ -127,6 +129,13 @@ cudaError_t LaunchKernel(const Problem& problem, const Plan& plan, cudaStream_t 
   const unsigned count = grid.x > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{grid, C::kThreads, kSmemBytes<C>, stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, params);
+}
+
+template <typename C, typename Scheduler>
+cudaError_t LaunchKernel(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  KernelParams<C, Scheduler> params{};
+  RETURN_IF_FAILED(MakeKernelParams(problem, plan, params));
+  return LaunchWith(params, problem, plan, stream);
 }
 
 // Walks kTileConfigs from kTile on, and launches the dense kernel for the plan's tile.

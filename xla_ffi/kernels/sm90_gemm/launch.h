@@ -1,5 +1,7 @@
-// The host's entry points to the GEMM. Each takes the plan that `ChoosePlan` gave for its problem.
+// The host's entry points to the GEMM. A plan is the one that `ChoosePlan` gave for the problem.
 #pragma once
+
+#include <vector>
 
 #include "kernels/sm90_gemm/plan.h"
 
@@ -8,13 +10,31 @@ namespace jaxbf16::gemm {
 // The dense kernels are in two files, by the format of operand A, so that they compile in parallel.
 cudaError_t LaunchDenseE4M3(const Problem& problem, const Plan& plan, cudaStream_t stream);
 cudaError_t LaunchDenseE5M2(const Problem& problem, const Plan& plan, cudaStream_t stream);
+cudaError_t LaunchBiasAddendGelu(const Problem& problem, const Plan& plan, cudaStream_t stream);
 
 inline cudaError_t LaunchDense(const Problem& problem, const Plan& plan, cudaStream_t stream) {
+  if (FitsFunctorKernel(problem, plan)) return LaunchBiasAddendGelu(problem, plan, stream);
   const Operand& a = plan.swap_ab ? problem.rhs : problem.lhs;
   return a.type == DType::kE5M2 ? LaunchDenseE5M2(problem, plan, stream)
                                 : LaunchDenseE4M3(problem, plan, stream);
 }
 
 cudaError_t LaunchGrouped(const Problem& problem, const Plan& plan, cudaStream_t stream);
+
+// The fused GEMMs follow. Each problem is one matrix, with lhs in 1x128 blocks, rhs in 128x128
+// blocks of e4m3, and rows of the result that are aligned to 16 bytes.
+
+// Adds up to kMaxTerms products in the accumulators. They differ in their operands and K alone.
+cudaError_t LaunchSum(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream);
+
+// Quantizes `silu(gate) * up`, of two products with one lhs in e4m3. It also stores those in bf16,
+// unless their results have no values. N must be a multiple of 16.
+cudaError_t LaunchSwiglu(const Problem& gate, const Problem& up, const SwigluOutput& hidden,
+                         int num_sms, cudaStream_t stream);
+
+// Reduces the logits for a softmax, with lhs in e4m3. Unless the result has no values, it gets the
+// terms of the sums in bf16, each times the derivative of the soft cap.
+cudaError_t LaunchSoftmax(const Problem& problem, const SoftmaxOutput& softmax, int num_sms,
+                          cudaStream_t stream);
 
 }  // namespace jaxbf16::gemm

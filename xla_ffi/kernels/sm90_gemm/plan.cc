@@ -71,8 +71,8 @@ double EstimateCycles(const Problem& p, const Plan& plan, int num_sms) {
   // the bytes that do not fit in the subtiles at once.
   const TileConfig& tile = kTileConfigs[plan.tile];
   const double m = p.m, n = p.n, accumulators = tile.m * tile.n;
-  const double tile_bytes =
-      accumulators * (StoreModeFor(p) == StoreMode::kFused ? 4 : BytesOf(p.out.type));
+  const bool reads_back = StoreModeFor(p) == StoreMode::kFused && !FitsFunctorKernel(p, plan);
+  const double tile_bytes = accumulators * (reads_back ? 4 : BytesOf(p.out.type));
   const double exposed_bytes =
       std::max(0.0, tile_bytes - tile.m / kWgmmaM * tile.subtiles * kSubtileBytes);
   const int k_blocks = CeilDiv(p.k, kBlock) - (plan.splits - 1) * KBlocksPerSplit(p.k, plan);
@@ -119,7 +119,20 @@ int RasterSwizzleFor(const Plan& plan) {
   return kRasterRows / (kTileConfigs[plan.tile].m << plan.multicast);
 }
 
+// Launches no more clusters than the waves need, because idle SMs leave more power to the others.
+Plan WithDenseGrid(const Problem& p, Plan plan, int num_sms) {
+  const Tiling tiling = TilingOf(p, plan, num_sms);
+  const bool all_sms = plan.multicast && p.k < kShortK && tiling.waves > 1;
+  plan.clusters = all_sms ? num_sms / 2 : CeilDiv(tiling.cluster_tiles, tiling.waves);
+  plan.raster_swizzle = RasterSwizzleFor(plan);
+  return plan;
+}
+
 }  // namespace
+
+Plan WidePlan(const Problem& problem, int num_sms) {
+  return WithDenseGrid(problem, {.tile = kTile128x256, .multicast = true, .splits = 1}, num_sms);
+}
 
 Plan ChoosePlan(const Problem& problem, int num_sms) {
   // The host cannot count a grouped GEMM's work, so that goes by rule and takes every SM.
@@ -148,13 +161,7 @@ Plan ChoosePlan(const Problem& problem, int num_sms) {
       }
     }
   }
-
-  // Launch no more clusters than the waves need, because idle SMs leave more power to the others.
-  const Tiling tiling = TilingOf(problem, best, num_sms);
-  const bool all_sms = best.multicast && problem.k < kShortK && tiling.waves > 1;
-  best.clusters = all_sms ? num_sms / 2 : CeilDiv(tiling.cluster_tiles, tiling.waves);
-  best.raster_swizzle = RasterSwizzleFor(best);
-  return best;
+  return WithDenseGrid(problem, best, num_sms);
 }
 
 }  // namespace jaxbf16::gemm

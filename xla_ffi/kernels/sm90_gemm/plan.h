@@ -51,7 +51,7 @@ constexpr int FindTileConfig(int m, int n, bool column_scales) {
   }
 }
 
-// Grouped GEMMs are compiled for these tiles only.
+// Grouped GEMMs are compiled for these tiles only, and fused ones for the first.
 inline constexpr int kTile128x256 = FindTileConfig(128, 256, false);
 inline constexpr int kTile128x128 = FindTileConfig(128, 128, false);
 inline constexpr int kTile64x64 = FindTileConfig(64, 64, false);
@@ -93,6 +93,13 @@ inline StoreMode StoreModeFor(const Problem& p) {
   return in_place ? StoreMode::kTmaReduceAdd : StoreMode::kFused;
 }
 
+// Whether a kernel with the `BiasAddendGelu` functor serves, in place of `StoreMode::kFused`.
+inline bool FitsFunctorKernel(const Problem& p, const Plan& plan) {
+  const bool in_e4m3 = p.lhs.type == DType::kE4M3 && p.rhs.type == DType::kE4M3;
+  return StoreModeFor(p) == StoreMode::kFused && plan.tile == kTile128x256 && !plan.swap_ab &&
+         in_e4m3 && BytesOf(p.out.type) == 2 && p.n % 8 == 0;
+}
+
 // The most common GEMMs, from e4m3 to bf16 with nothing fused, have kernels with no other epilogue.
 // Those are up to 0.5% faster.
 inline bool FitsBf16OnlyKernel(const Problem& p, const Plan& plan) {
@@ -105,5 +112,8 @@ inline bool FitsBf16OnlyKernel(const Problem& p, const Plan& plan) {
 // Returns the plan that should be fastest on `num_sms` SMs. Nothing is timed, so the same problem
 // always gets the same plan, and the same bits.
 Plan ChoosePlan(const Problem& problem, int num_sms);
+
+// Returns the one plan of the fused GEMMs: 128x256 tiles with multicast. It needs two SMs.
+Plan WidePlan(const Problem& problem, int num_sms);
 
 }  // namespace jaxbf16::gemm

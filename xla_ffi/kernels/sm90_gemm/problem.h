@@ -57,4 +57,23 @@ struct Problem {
   GroupTable groups;  // The previous kernel in the stream writes this, in the same way.
 };
 
+// The most products that one launch can add up.
+inline constexpr int kMaxTerms = 3;
+
+// Where `silu(gate) * up` goes: [M, N] in e4m3, with column-major scales for 1x128 blocks.
+struct SwigluOutput {
+  void* values;
+  float* scales;
+  bool power_of_two;
+};
+
+// What the softmax of each row of logits needs. The logits are the product, soft-capped.
+struct SoftmaxOutput {
+  const int32_t* labels;
+  float *maxima, *sums;  // Column-major [M, blocks of N]. A sum is of exp(logit - its maximum).
+  float* label_logits;   // A row whose label is not a column of the result is left as it is.
+  int32_t classes;       // Columns from here on are padding, which must not fill a block.
+  float softcap;         // Zero stands for none.
+};
+
 }  // namespace jaxbf16::gemm

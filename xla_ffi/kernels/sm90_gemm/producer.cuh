@@ -20,44 +20,49 @@ struct OperandMaps {
 inline constexpr uint32_t kArrivalsPerProducer = kWarp + 1;
 
 // TMA swizzles the values, and pads a partial block of K with zeros. With `multicast`, each CTA of
-// the cluster loads half of the rows into the smem of both.
-template <typename C, bool kIsA, typename Scheduler>
+// the cluster loads half of the rows into the smem of both. A gated B always has multicast.
+template <typename C, bool kIsA, typename Scheduler, int kParts>
 __device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
-                            const OperandMaps& maps, const OperandParams& operand, bool multicast) {
+                            const OperandMaps (&all_maps)[kParts],
+                            const OperandParams (&parts)[kParts], bool multicast) {
   constexpr int kRows = kIsA ? C::kTileM : C::kTileN;
+  constexpr bool kGated = C::kGated && !kIsA;
   const int box_rows = multicast ? kRows / 2 : kRows;
   const int box_offset = multicast ? blockIdx.x * box_rows : 0;
   ScaleLoader<C, kIsA>::InitSlots(smem);
 
   // In a programmatic dependent launch, only the warp whose operand is not ready has to wait.
-  if (operand.is_pending) cudaGridDependencySynchronize();
+  if (parts[0].is_pending) cudaGridDependencySynchronize();
 
   PipelineState<C> state;
-  scheduler.ForEachWorkTile([&](const WorkTile& work) {
+  const auto load = [&](const TileCoord& tile, int part, int k_begin, int k_end) {
     // Find the tile's rows and scales. `bytes` counts the halves from both CTAs of a multicast.
-    const TileCoord tile = scheduler.CoordOf(work);
+    const OperandParams& operand = parts[part];
+    const OperandMaps& maps = all_maps[part];
     const bool batched = !Scheduler::kKGrouped && !(Scheduler::kMGrouped && kIsA);
     const int batch = batched ? tile.batch : 0;
-    const int first_row = kIsA ? tile.row : tile.column;
-    const uint32_t bytes = max(0, min(operand.rows - first_row, kRows)) * kBlock;
-    const int rows_left = operand.rows - first_row - box_offset;
+    const int first_row = kIsA ? tile.row : tile.column >> kGated;
+    const int row_offset = kGated ? 0 : box_offset;
+    const uint32_t bytes = max(0, min(operand.rows - first_row, kRows >> kGated)) * kBlock
+                           << kGated;
+    const int rows_left = operand.rows - first_row - row_offset;
     const CUtensorMap* map = rows_left >= box_rows ? &maps.whole : &maps.partial;
-    const float* scales =
-        operand.scales + batch * operand.batch_stride + int64_t{work.k_begin} * operand.k_stride;
+    const float* scales = (kGated ? parts[Lane() % kParts] : operand).scales +
+                          batch * operand.batch_stride + int64_t{k_begin} * operand.k_stride;
     ScaleLoader<C, kIsA> scale_loader(operand, first_row);
 
 #pragma unroll 1
-    for (int k = work.k_begin; k < work.k_end; ++k, scales += operand.k_stride, state.Advance()) {
+    for (int k = k_begin; k < k_end; ++k, scales += operand.k_stride, state.Advance()) {
       // Wait until the consumers have released the stage.
       uint64_t& full = smem.full[state.stage];
-      scale_loader.Fetch(scales, operand, work.k_end - k);
+      scale_loader.Fetch(scales, operand, k_end - k);
       WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
 
       // One lane issues the TMA load.
       if (ElectOne()) {
         auto& stage = smem.stages[state.stage];
         uint8_t* to = (kIsA ? stage.a : stage.b) + box_offset * kBlock;
-        const int32_t coords[] = {k * kBlock, first_row + box_offset, batch};
+        const int32_t coords[] = {k * kBlock, first_row + row_offset, batch};
         ArriveExpectTx(full, bytes);
         if (Scheduler::kMGrouped && multicast && tile.own_b) {
           // The peer CTA has other columns, so this one loads both halves for itself.
@@ -78,6 +83,16 @@ __device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
       // Every lane writes its share of the scales, and arrives on the full barrier.
       auto& slot = smem.scales[state.scale_slot];
       scale_loader.Commit(scales, kIsA ? slot.a : slot.b, full);
+    }
+  };
+
+  scheduler.ForEachWorkTile([&](const WorkTile& work) {
+    const TileCoord tile = scheduler.CoordOf(work);
+    if constexpr (C::kSummed) {
+#pragma unroll 1
+      for (int term = 0; term < kParts; ++term) load(tile, term, 0, parts[term].k_blocks);
+    } else {
+      load(tile, kGated ? blockIdx.x : 0, work.k_begin, work.k_end);
     }
   });
   CpAsyncWaitAll();

@@ -16,6 +16,7 @@ struct OperandParams {
   int row_shift;  // This is log2 of the number of rows that share a scale.
   int rows;
   bool is_pending;  // The previous kernel may still be writing the operand.
+  int k_blocks;     // Only the terms of a sum use this. Those that a problem lacks have none.
 
   // Rows past the edge read the last row's scale. Their results are dropped.
   __device__ uint32_t ScaleOffset(int row) const {
@@ -35,7 +36,7 @@ class CpAsyncScaleLoader {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       offsets_[i] =
-          KeepInRegister(operand.ScaleOffset(first_row + (i * kWarp + Lane()) * kRowsPerScale));
+          KeepInRegister(operand.ScaleOffset(first_row + (i * kWarp + Lane()) * kRowStep));
     }
   }
 
@@ -53,6 +54,7 @@ class CpAsyncScaleLoader {
 
  private:
   static constexpr int kRowsPerScale = kIsA ? 1 : C::kColumnsPerScale;
+  static constexpr int kRowStep = C::kGated && !kIsA ? 0 : kRowsPerScale;
   static constexpr int kScales = (kIsA ? C::kTileM : C::kTileN) / kRowsPerScale;
   static constexpr int kPerLane = CeilDiv(kScales, kWarp);
   uint32_t offsets_[kPerLane];

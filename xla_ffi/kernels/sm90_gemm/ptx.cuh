@@ -92,6 +92,14 @@ __device__ void Stmatrix(uint32_t row_address, const uint32_t (&from)[4]) {
   }
 }
 
+// The inverse of `Stmatrix<false>`.
+__device__ inline void Ldmatrix(uint32_t row_address, uint32_t (&to)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 // Writes to another CTA's smem, and counts the bytes on an mbarrier there.
 __device__ inline void StoreAsync(uint32_t cluster_address, float4 value, uint32_t barrier) {
   asm volatile(

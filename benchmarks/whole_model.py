@@ -1,0 +1,96 @@
+"""The suites of whole language models, and of their head alone."""
+
+import functools
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import transformer
+from case import LONG_TURN, Case, Rival, Sizes, jitted, label, normal, peak_memory
+from timer import Contender, Timing
+from transformer import ARCHITECTURES, BATCH, LENGTH, OURS, Architecture
+
+import jaxbf16
+
+TURN, TORCHAO_SECONDS = 0.75, 2.5  # A step takes a fifth of a second.
+
+in_fp8 = functools.partial(jaxbf16.autocast, fp8=jaxbf16.Recipe())
+with_our_layers = functools.partial(transformer.loss, parts=OURS)
+
+WAYS: dict[str, Callable[..., jax.Array]] = {
+    "bf16": transformer.loss,
+    "autocast": in_fp8(transformer.loss),
+    "our layers": with_our_layers,
+    "our layers under autocast": in_fp8(with_our_layers),
+}
+
+
+def whole_model(sizes: Sizes) -> Iterator[Case]:
+    """Both passes, clipping and AdamW. The work is the tokens."""
+    [length] = sizes(LENGTH)
+    # JAX keeps the memory that it has once taken, so PyTorch goes first.
+    rivals = {
+        name: torchao(own) if sizes.shrink == 1 else None for name, own in ARCHITECTURES.items()
+    }
+    for name, model in ARCHITECTURES.items():
+        for form in ("unrolled", "scanned"):
+            state: list[Any] = []
+            contenders = take_turns(model.shrunk(sizes), form == "scanned", length, state)
+            yield Case(f"{name}, {form}", "tokens/s", contenders, TURN, rival=rivals[name])
+            state.clear()
+
+
+def take_turns(
+    model: Architecture, scanned: bool, length: int, state: list[Any]
+) -> list[Contender]:
+    """Contenders that train one model, which they keep in `state`."""
+    params = transformer.random_params(model, scanned)
+    state[:] = params, transformer.OPTIMIZER.init(params)
+    tokens = jax.random.randint(jax.random.key(0), (BATCH, length + 1), 0, model.vocabulary)
+
+    def contender(name: str, loss: Callable[..., jax.Array]) -> Contender:
+        step = jax.jit(functools.partial(transformer.step, loss), donate_argnums=(0, 1))
+        compiled = step.lower(*state, tokens).compile()
+
+        def launch() -> jax.Array:
+            state[:], value = compiled(*state, tokens)
+            return value
+
+        return Contender(name, launch, BATCH * length * 1e12, memory=peak_memory(compiled))
+
+    return [contender(name, loss) for name, loss in WAYS.items()]
+
+
+def torchao(model: Architecture) -> Rival | None:
+    if importlib.util.find_spec("torchao") is None:
+        return None
+    script = Path(__file__).with_name("torchao_step.py")
+    command = [sys.executable, script, *map(str, [TORCHAO_SECONDS, *map(int, model)])]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    seconds, error, memory = json.loads(printed.splitlines()[-1])
+    return Rival("torchao", Timing(seconds, error), memory)
+
+
+def head(sizes: Sizes) -> Iterator[Case]:
+    """The loss of Llama-3-8B's head and both gradients, with a bf16 weight."""
+    ways: dict[str, Callable[..., jax.Array]] = {
+        "plain bf16": transformer.cross_entropy,
+        "bf16": jaxbf16.linear_cross_entropy,
+        "FP8": transformer.fp8_cross_entropy,
+    }
+    for shape in (sizes(8192, 4096, 128_256), sizes(65_536, 4096, 128_256)):
+        tokens, width, classes = shape
+        x, w = normal(0, (tokens, width)), normal(1, (width, classes)) * 0.02
+        labels = jax.random.randint(jax.random.key(0), (tokens,), 0, classes, jnp.int32)
+        contenders = [
+            jitted(name, jax.value_and_grad(fn, (0, 1)), [(x, w, labels)], 6 * tokens * w.size)
+            for name, fn in ways.items()
+        ]
+        yield Case(label(shape), "TFLOP/s", contenders, LONG_TURN)
+        ways.pop("plain bf16", None)  # It would need 50 GB for the longer batch.

@@ -1,0 +1,1 @@
+"""`linear_cross_entropy`: its layer, the op that loops over tokens, and the head's products."""

@@ -1,0 +1,283 @@
+"""The op of `linear_cross_entropy`. Each device takes its own tokens in chunks."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import PyTreeDef
+
+from jaxbf16._core.dtypes import F32, Shaped
+from jaxbf16._core.quantized import BLOCK, ROW, TILE, Quantized
+from jaxbf16._layers.cross_entropy.heads import (
+    Bf16Head,
+    Fp8Head,
+    Head,
+    LogitGradient,
+    Logits,
+    Needed,
+    dy_quantizer,
+)
+from jaxbf16._layers.recipe import Recipe, quantizer, wgrad_quantizers
+from jaxbf16._layers.weights import Prequantized, labels_of_leaves
+from jaxbf16._ops.gemm.softmax import slope_of_cap
+from jaxbf16._ops.gemm.wgrad import MeasureTokens
+from jaxbf16._ops.measure import measure, stored_factor
+from jaxbf16._ops.op import Composite, Factor, Gemm, Result, Tangent
+from jaxbf16._ops.quantize_softmax import logit_gradient
+from jaxbf16._ops.totals import COUNT, Totals
+from jaxbf16._sharding.plan import Plan, Signature, numbered
+from jaxbf16._sharding.specs import MeshAxes
+
+# Each chunk reads and writes all of dw, which a GEMM over this many tokens hides.
+MOST_TOKENS_IN_FP8, MOST_TOKENS_IN_BF16 = 4096, 2048
+
+# Takes a chunk's x, its logits, their gradient, and the state that the chunk before left. Gives
+# something for each token, and the new state.
+Finish = Callable[[jax.Array, Logits, LogitGradient, Any], tuple[Any, Any]]
+
+
+class Shards(NamedTuple):
+    """The mesh axes that divide the tokens, and the vocabulary."""
+
+    tokens: MeshAxes = ()
+    classes: MeshAxes = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkedCrossEntropy(Gemm, Composite):
+    """Takes `x[*batch, *tokens, K]`, labels, coefficients, `arange(V)`, and the leaves of w.
+
+    It gives each token's loss, and the gradients of their sum, weighted by the coefficients.
+
+    Attributes:
+        recipe: Without one, w is an array in bf16.
+        weight: The structure of w, which is `[*batch, K, V]`, or if `transposed`, `[*batch, V, K]`.
+        repeats_forward: Whether another call has already computed the same logits.
+    """
+
+    name = "chunked_cross_entropy"
+
+    recipe: Recipe | None
+    weight: PyTreeDef
+    transposed: bool
+    token_ndim: int
+    softcap: float | None
+    z_loss: float
+    needed: Needed = dataclasses.field(default_factory=Needed)
+    repeats_forward: bool = False
+
+    def signature(self) -> Signature:
+        tokens, matrix = numbered("token", range(self.token_ndim)), self._in_order(None, "v")
+        w = self.weight.unflatten([0] * self.weight.num_leaves)
+        operands = [[*tokens, None], tokens, tokens, "v", *labels_of_leaves(w, matrix)]
+        gradients = self._those_needed([*tokens, None], matrix)
+        # An array is quantized on each device, so its shards need not hold whole blocks.
+        blocked = "v" if self.weight.num_leaves > 1 else ""
+        return Signature(operands, [tokens, *gradients], blocked, sums_itself=True)
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        x, classes, batch = operands[0], operands[3].shape[-1], self._batch_shape(operands)
+        tokens = (*batch, *x.shape[len(batch) : -1])
+        dx = Result((*tokens, x.shape[-1]), self.needed.dx or F32)
+        dw = Result((*batch, *self._in_order(x.shape[-1], classes)), self.needed.dw or F32)
+        return [Result(tokens, F32), *self._those_needed(dx, dw)]
+
+    def expand(self, *operands: jax.Array) -> list[jax.Array]:
+        return self._over_batch(Shards(), operands)
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        shards = Shards(sum(plan.operands[1][-self.token_ndim :], ()), plan.operands[3][-1])
+        losses, *gradients = self._over_batch(shards, operands)
+        pairs = zip(gradients, self._those_needed(shards.classes, shards.tokens), strict=True)
+        return [losses] + [
+            self.output.total(Plan([], [], axes), part).astype(part.dtype) if axes else part
+            for part, axes in pairs
+        ]
+
+    def jvp(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any]
+    ) -> tuple[Sequence[jax.Array], Sequence[Tangent]]:
+        raise TypeError(
+            "linear_cross_entropy has first derivatives only. For a second one, compute the logits "
+            "with x @ w, and their loss in plain JAX."
+        )
+
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        if (recipe := self.recipe) is None:
+            return []
+        x, to_dy = operands[0], dy_quantizer(recipe, self.needed)
+        of_x = Factor("x", 0, lambda: measure(quantizer(recipe, recipe.forward_dtype, ROW), x)[0])
+        of_w = self._factor_of_w(recipe, operands[4:])
+        of_dy = functools.cache(lambda: MeasureLogitGradient(**vars(self))(*operands))
+
+        def x_for_dw() -> Totals:
+            op = MeasureTokens(self.backend, wgrad_quantizers(recipe)[0], self.token_ndim)
+            return Totals(*op(x))
+
+        factors = [] if self.repeats_forward else [of_x, of_w]
+        if to_dy.row_major:
+            factors += [Factor("dy", 0, lambda: Totals(*of_dy()[:COUNT])), of_w]
+        if to_dy.column_major:
+            factors += [
+                Factor("x", 0, x_for_dw),
+                Factor("dy", 0, lambda: Totals(*of_dy()[-COUNT:])),
+            ]
+        return factors
+
+    def weight_position(self) -> int | None:
+        return 4
+
+    def _factor_of_w(self, recipe: Recipe, leaves: Sequence[jax.Array]) -> Factor:
+        w = self.weight.unflatten(leaves)
+        if isinstance(w, Prequantized):
+            return stored_factor("w", 6, self.backend, lambda: w._as_is)
+        if isinstance(w, Quantized):
+            return stored_factor("w", 5, self.backend, lambda: w)
+        return Factor("w", 4, lambda: measure(quantizer(recipe, recipe.forward_dtype, TILE), w)[0])
+
+    def _in_order(self, of_k: Any, of_v: Any) -> tuple[Any, Any]:
+        return (of_v, of_k) if self.transposed else (of_k, of_v)
+
+    def _those_needed(self, of_dx: Any, of_dw: Any) -> list[Any]:
+        pairs = zip((of_dx, of_dw), self.needed, strict=True)
+        return [own for own, dtype in pairs if dtype is not None]
+
+    def _batch_shape(self, operands: Sequence[Shaped]) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(*(x.shape[: operands[3].ndim - 1] for x in operands))
+
+    def _over_batch(self, shards: Shards, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Takes one head after another, for each needs much memory."""
+        batch, results = self._batch_shape(operands), self.results(*operands)
+        if 0 in results[0].shape:
+            return [jnp.zeros(*result) for result in results]
+
+        def one(number: jax.Array | int) -> list[jax.Array]:
+            index = jnp.unravel_index(number, batch)
+            own = [
+                x[tuple(i if size > 1 else 0 for i, size in zip(index, x.shape, strict=False))]
+                for x in operands
+            ]
+            return self._one_head(shards, *own)
+
+        count = math.prod(batch)
+        found = one(0) if count == 1 else lax.map(one, jnp.arange(count))
+        return [y.reshape(like.shape) for y, like in zip(found, results, strict=True)]
+
+    def _one_head(self, shards: Shards, *operands: jax.Array) -> list[jax.Array]:
+        w, head = self.weight.unflatten(operands[4:]), self._head(operands[4:])
+
+        def finish(x: jax.Array, *rest: Any) -> tuple[Any, Any]:
+            return head.gradients(x, *rest) if self.needed.any else (None, None)
+
+        losses, dx, dw = self._over_chunks(shards, head, finish, *operands[:4])
+        if dw is not None:
+            # XLA could put off the last chunk's dw, and so hold its operands for much longer.
+            losses, dx, dw = lax.optimization_barrier((losses, dx, dw))
+            dw = dw[: w.shape[0], : w.shape[1]].astype(self.needed.dw)
+        return [losses, *self._those_needed(dx, dw)]
+
+    def _head(self, leaves: Sequence[jax.Array]) -> Head:
+        settings = self.weight.unflatten(leaves), self.transposed, self.softcap, self.needed
+        return Bf16Head(*settings) if self.recipe is None else Fp8Head(*settings, self.recipe)
+
+    def _over_chunks(
+        self, shards: Shards, head: Head, finish: Finish, *operands: jax.Array
+    ) -> tuple[jax.Array, Any, Any]:
+        """The losses, what `finish` gives for each token, and its last state. The first is None."""
+        x, labels, coefficients, classes = operands
+        tokens, width = labels.size, x.shape[-1]
+        own = labels.ravel() - classes[0]
+        own = jnp.where((labels.ravel() >= 0) & (own >= 0) & (own < len(classes)), own, -1)
+
+        # With at most twice as many tokens as features, the logits take about the memory of dw.
+        most = MOST_TOKENS_IN_BF16 if self.recipe is None else MOST_TOKENS_IN_FP8
+        count = math.ceil(tokens / min(max(2 * width // BLOCK, 1) * BLOCK, most))
+        length = tokens if count == 1 else math.ceil(tokens / count / BLOCK) * BLOCK
+
+        def in_chunks(array: jax.Array) -> jax.Array:
+            edges = [(0, count * length - tokens), *[(0, 0)] * (array.ndim - 1)]
+            return jnp.pad(array, edges).reshape(count, length, *array.shape[1:])
+
+        def step(state: Any, chunk: Sequence[jax.Array]) -> tuple[Any, Any]:
+            logits = head.logits(*chunk[:2])
+            losses, gradient = self._softmax(shards, logits, *chunk[1:])
+            of_tokens, state = finish(chunk[0], logits, gradient, state)
+            return state, (losses, of_tokens)
+
+        chunks = list(map(in_chunks, (x.reshape(tokens, width), own, coefficients.ravel())))
+        state, results = self._scan(step, chunks)
+        losses, of_tokens = jax.tree.map(lambda y: lax.collapse(y, 0, 2)[:tokens], results)
+        return losses, of_tokens, state
+
+    def _scan(self, step: Callable[..., Any], chunks: list[jax.Array]) -> tuple[Any, Any]:
+        if self.needed.dw is None and not isinstance(self, MeasureLogitGradient):
+            return lax.scan(step, None, chunks)
+        # The first chunk makes the state, which spares a pass that would fill dw with zeros.
+        done = step(None, [x[0] for x in chunks])
+        if len(chunks[0]) == 1:
+            return done[0], jax.tree.map(lambda y: y[None], done[1])
+        # Without the barrier, XLA could start another chunk while it holds this one's logits.
+        (state, first), rest = lax.optimization_barrier((done, [x[1:] for x in chunks]))
+        state, others = lax.scan(step, state, rest)
+        return state, jax.tree.map(lambda y, ys: jnp.concatenate([y[None], ys]), first, others)
+
+    def _softmax(
+        self, shards: Shards, logits: Logits, labels: jax.Array, coefficients: jax.Array
+    ) -> tuple[jax.Array, LogitGradient]:
+        def across_classes(collective: Callable[..., Any], x: Any) -> Any:
+            return collective(x, shards.classes) if shards.classes else x
+
+        maximum = across_classes(lax.pmax, logits.maxima.max(1))
+        total = (logits.sums * jnp.exp(logits.maxima - maximum[:, None])).sum(1)
+        total, at_labels = across_classes(lax.psum, (total, logits.at_labels))
+        # The maximum and the label's logit go together first, for they may be large and equal.
+        losses, log_normalizer = jnp.log(total) + (maximum - at_labels), jnp.log(total) + maximum
+        of_z_loss = 2 * self.z_loss * log_normalizer if self.z_loss else 0
+        at_label = jnp.expm1(-losses) + of_z_loss * jnp.exp(-losses)
+        at_label *= coefficients * slope_of_cap(at_labels, self.softcap)
+        gradient = LogitGradient(coefficients * (1 + of_z_loss) / total, maximum, labels, at_label)
+        return (losses + self.z_loss * log_normalizer**2 if self.z_loss else losses), gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class MeasureLogitGradient(ChunkedCrossEntropy):
+    """Gives `Totals` for each layout in which that op quantizes the logits' gradient.
+
+    The gradient has no shape outside a chunk, so the totals are shared out among the tokens.
+    """
+
+    name = "measure_logit_gradient"
+
+    def signature(self) -> Signature:
+        signature = super().signature()
+        return signature._replace(results=[signature.results[0]] * self._count)
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        return super().results(*operands)[:1] * self._count
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self._over_batch(Shards(classes=plan.operands[3][-1]), operands)
+
+    @property
+    def _count(self) -> int:
+        assert self.recipe
+        return COUNT * len(dy_quantizer(self.recipe, self.needed).blocks)
+
+    def _one_head(self, shards: Shards, *operands: jax.Array) -> list[jax.Array]:
+        head = self._head(operands[4:])
+        assert isinstance(head, Fp8Head)
+
+        def finish(_: Any, logits: Logits, gradient: LogitGradient, before: Any) -> tuple[Any, Any]:
+            dy = logit_gradient(*head.dy_operands(logits, gradient))
+            totals = [own.merged() for own in measure(head.to_dy, dy)]
+            return None, list(map(Totals.merged_with, before, totals)) if before else totals
+
+        losses, _, totals = self._over_chunks(shards, head, finish, *operands[:4])
+        if shards.classes:
+            totals = [own.merged_across(shards.classes) for own in totals]
+        return [x for own in totals for x in own.shared_among(losses.shape)]

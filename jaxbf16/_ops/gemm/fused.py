@@ -1,0 +1,102 @@
+"""The base of the ops that our kernel runs as one GEMM, in place of several simpler ops."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from jaxbf16._core.dtypes import E4M3, Shaped
+from jaxbf16._core.quantized import BLOCK, ROW, Quantized
+from jaxbf16._ops.gemm import sm90
+from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
+from jaxbf16._ops.gemm.weight import WeightGemm
+from jaxbf16._ops.op import Composite, Factor, Gemm, Op
+from jaxbf16._runtime.backends import multiprocessor_count
+
+CLUSTER_TILE = 2 * BLOCK  # Two CTAs, each with 128 rows, share a tile of this many columns.
+LEAST_FILL = 0.75  # Of the waves. Below it, the separate GEMMs gain more from other tiles.
+LONGEST_AXIS = sm90.LONGEST_AXIS // 4
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedGemm(Gemm, Composite):
+    """`expand` gives the simpler ops, which run wherever the kernel cannot or would not pay.
+
+    Attributes:
+        parts: Its products, each of which takes x already quantized.
+    """
+
+    native_backends = ("cuda",)
+
+    parts: tuple[WeightGemm, ...]
+
+    @abc.abstractmethod
+    def positions(self, part: int) -> Sequence[int]:
+        """Where that part's four operands are among the op's."""
+
+    @abc.abstractmethod
+    def kernel(self, *operands: Any) -> list[jax.Array]:
+        """The op as one custom call."""
+
+    def fuses(self, *operands: Shaped) -> bool:
+        """Whether the kernel can serve one device's operands."""
+        for part, (x, x_scales, w, w_scales) in self.with_operands(operands):
+            n = w.shape[-1 if part.swapped else -2]
+            one_weight = math.prod(w.shape[:-2] + w_scales.shape[:-2]) == 1
+            same_tokens = x.shape[:-1] == x_scales.shape[:-1] == operands[0].shape[:-1]
+            sizes = math.prod(x.shape[:-1]), n, x.shape[-1]
+            fits = min(sizes) > 0 and max(sizes) <= LONGEST_AXIS and n % K_MULTIPLE == 0
+            if not (one_weight and same_tokens and fits and part.w_dtype == E4M3):
+                return False
+        return True
+
+    def columns(self, n: int) -> int:
+        """How many the kernel's tiles cover, for weights with n of their own."""
+        return n
+
+    def pays(self, *operands: Shaped) -> bool:
+        """Whether the kernel's one tile shape fills the GPU."""
+        part, own = self.with_operands(operands)[0]
+        *tokens, n = part.results(*own)[0].shape
+        tiles = math.prod(tokens) / CLUSTER_TILE, self.columns(n) / CLUSTER_TILE
+        clusters = multiprocessor_count() // 2
+        waves = math.ceil(math.prod(map(math.ceil, tiles)) / clusters)
+        return math.prod(tiles) >= LEAST_FILL * waves * clusters
+
+    def with_operands(self, operands: Sequence[Any]) -> list[tuple[WeightGemm, list[Any]]]:
+        return [(p, [operands[at] for at in self.positions(i)]) for i, p in enumerate(self.parts)]
+
+    def factors(self, *operands: jax.Array) -> list[Factor]:
+        return [
+            factor._replace(position=self.positions(i)[factor.position])
+            for i, (part, own) in enumerate(self.with_operands(operands))
+            for factor in part.factors(*own)
+        ]
+
+    def on_platform(self, platform: str) -> Self:
+        return Op.on_platform(self, platform)
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        if self.backend not in ("auto", "cuda") or not self.fuses(*operands):
+            return self.expand(*operands)
+        is_fused = self.backend == "cuda" or self.pays(*operands)
+        return self.kernel(*operands) if is_fused else self.expand(*operands)
+
+    def matrices(
+        self, operands: Sequence[jax.Array]
+    ) -> tuple[list[jax.Array], list[tuple[int, ...]]]:
+        """The parts' operands as the handlers take them, and their layouts."""
+
+        def as_matrix(q: Quantized) -> Quantized:
+            return padded(jax.tree.map(lambda a: a.reshape(1, -1, a.shape[-1]), q), 1, K_MULTIPLE)
+
+        arrays, layouts = list(operands), [(0,)] * len(operands)
+        for i, (part, own) in enumerate(self.with_operands(operands)):
+            pair = as_matrix(Quantized(own[0], own[1], ROW)), as_matrix(part.weight(own))
+            found = zip(self.positions(i), jax.tree.leaves(pair), layouts_of(*pair), strict=True)
+            for at, array, layout in found:
+                arrays[at], layouts[at] = array, layout
+        return arrays, layouts

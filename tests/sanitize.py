@@ -1,0 +1,86 @@
+"""Runs the fused kernels under compute-sanitizer: `python tests/sanitize.py [tool ...]`.
+
+It needs a Hopper GPU, and a CUDA toolkit on PATH. It exits with 1 if a tool finds an error.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+sys.path.append(str(Path(__file__).with_name("support")))
+
+from reference import BF16, COLUMN, E4M3, E5M2, F16, F32, ROW, TILE, random_quantized
+
+from jaxbf16 import fp8_gemm
+from jaxbf16._ops.gemm.softmax import SoftmaxGemm
+from jaxbf16._ops.gemm.summed import SummedGemm
+from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.weight import WeightGemm
+from jaxbf16._ops.op import Output
+from jaxbf16._ops.quantize import Quantize
+from jaxbf16._ops.quantize_softmax import QuantizeSoftmax
+from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
+
+TOOLS = ["memcheck", "racecheck", "synccheck", "initcheck"]
+# M, N and K. Tiles are partial along each, and in the second shape some CTAs take two.
+SHAPES = [(130, 400, 528), (8500, 272, 144)]
+
+
+def launches(m, n, k, rng):
+    """Each op with its operands."""
+    x, w = random_quantized(rng, (m, k), ROW), random_quantized(rng, (n, k), TILE)
+    wide, labels = rng.standard_normal((m, n)).astype(BF16), rng.integers(-1, n - 5, m, np.int32)
+
+    def parts(count, dtype=F32):
+        return (WeightGemm("cuda", Output(dtype), 1, E4M3, False, None),) * count
+
+    for fp8, dtype in [(E4M3, BF16), (E4M3, F32), (E5M2, F16)]:
+        pair = random_quantized(rng, (m, k), ROW, fp8), w
+        yield SummedGemm("cuda", Output(dtype), parts(3)), [pair] * 3
+    for keeps in (True, False):
+        to_rows = QuantizeSwiglu("cuda", E4M3, True, ROW)
+        yield SwigluGemm("cuda", Output(BF16), parts(2, BF16), to_rows, keeps), (x, w, w)
+        yield SoftmaxGemm("cuda", Output(F32), parts(1), n - 5, 30.0, keeps), (x, w, labels)
+    of_product = Quantize("cuda", E4M3, True, None, COLUMN)
+    yield QuantizeSwiglu("cuda", E5M2, True, ROW, COLUMN, 1, 2, of_product), [wide] * 3
+    factors, at_labels = rng.random((m, -(-n // 128)), F32), rng.random(m, F32)
+    yield QuantizeSoftmax("cuda", E4M3, False, ROW, COLUMN), (wide, factors, labels, at_labels)
+
+
+def run_kernels():
+    rng = np.random.default_rng(0)
+    for shape in SHAPES:
+        for op, operands in launches(*shape, rng):
+            jax.block_until_ready(op(*jax.device_put(jax.tree.leaves(operands))))
+    # With few multiprocessors, a small product takes the tile that has the epilogue functor.
+    a, b = random_quantized(rng, (500, 528), ROW), random_quantized(rng, (504, 528), TILE)
+    addends = {"bias": np.ones(504, F32), "accumulate": np.ones((500, 504), BF16)}
+    fp8_gemm(a, b, activation="gelu", sm_count=2, backend="cuda", **addends).block_until_ready()
+
+
+def sanitize(tools):
+    # Each array gets an allocation of its own, so that a read past its end shows.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    options = [
+        "--error-exitcode=1",
+        "--report-api-errors=no",
+        sys.executable,
+        __file__,
+        "--kernels",
+    ]
+    runs = [
+        subprocess.Popen(["compute-sanitizer", f"--tool={tool}", *options], env=environment)
+        for tool in tools
+    ]
+    codes = [run.wait() for run in runs]
+    for tool, code in zip(tools, codes, strict=True):
+        print(f"{tool}: {'FAILED' if code else 'clean'}")
+    return any(codes)
+
+
+if __name__ == "__main__":
+    sys.exit(run_kernels() if sys.argv[1:] == ["--kernels"] else sanitize(sys.argv[1:] or TOOLS))

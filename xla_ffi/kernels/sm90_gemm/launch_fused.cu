@@ -1,0 +1,91 @@
+// Instantiates and launches the kernels that have a functor, or operands in several parts.
+#include "kernels/sm90_gemm/launch.cuh"
+
+namespace jaxbf16::gemm {
+namespace {
+
+constexpr DType kE4M3 = DType::kE4M3;
+
+template <EpilogueKind kEpilogue, OperandKind kOperands, typename Functor, DType kTypeA = kE4M3>
+using WideParams =
+    KernelParams<KernelConfig<kTile128x256, kTypeA, kE4M3, kEpilogue, kOperands, Functor>,
+                 DenseTileScheduler>;
+
+// Adds the rhs of `p` as a further part of B, of which each CTA of a cluster loads 128 rows.
+template <typename Params>
+cudaError_t AddPartOfB(Params& params, int part, const Problem& p) {
+  params.b[part] = MakeOperandParams(p.rhs, p.n, p.k, false);
+  return MakeOperandMaps(params.b_maps[part], p.rhs, p, p.n, kBlock);
+}
+
+template <EpilogueKind kEpilogue, DType kTypeA>
+cudaError_t LaunchSumAs(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream) {
+  // The consumers see one long K, in which each term has whole blocks.
+  Problem whole = terms[0];
+  whole.k = 0;
+  for (const Problem& term : terms) whole.k += CeilDiv(term.k, kBlock) * kBlock;
+  const Plan plan = WidePlan(whole, num_sms);
+
+  WideParams<kEpilogue, OperandKind::kSummed, NoFunctor, kTypeA> params{};
+  RETURN_IF_FAILED(MakeKernelParams(terms[0], plan, params));
+  params.scheduler = DenseTileScheduler(plan, whole);
+  for (size_t i = 1; i < terms.size(); ++i) {
+    const Problem& p = terms[i];
+    params.a[i] = MakeOperandParams(p.lhs, p.m, p.k, false);
+    RETURN_IF_FAILED(MakeOperandMaps(params.a_maps[i], p.lhs, p, p.m, kBlock));
+    RETURN_IF_FAILED(AddPartOfB(params, i, p));
+  }
+  return LaunchWith(params, whole, plan, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchSum(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream) {
+  const auto launch = terms[0].lhs.type != kE4M3 ? LaunchSumAs<EpilogueKind::kUnfused, DType::kE5M2>
+                      : terms[0].out.type != DType::kBf16
+                          ? LaunchSumAs<EpilogueKind::kUnfused, kE4M3>
+                          : LaunchSumAs<EpilogueKind::kBf16Only, kE4M3>;
+  return launch(terms, num_sms, stream);
+}
+
+cudaError_t LaunchBiasAddendGelu(const Problem& p, const Plan& plan, cudaStream_t stream) {
+  WideParams<EpilogueKind::kUnfused, OperandKind::kPlain, BiasAddendGelu> params{};
+  RETURN_IF_FAILED(MakeKernelParams(p, plan, params));
+  params.out = p.out, params.columns = p.n;
+  if (p.out.addend) {
+    RETURN_IF_FAILED(
+        MakeTensorMap(params.of_addend, p.out.addend, p.out.type, p.batch, p.m, p.n, kWgmmaM));
+  }
+  return LaunchWith(params, p, plan, stream);
+}
+
+cudaError_t LaunchSwiglu(const Problem& gate, const Problem& up, const SwigluOutput& hidden,
+                         int num_sms, cudaStream_t stream) {
+  // The scheduler sees one wide result, in which blocks of the gate and of up take turns.
+  Problem both = gate;
+  both.n = 2 * CeilDiv(gate.n, kBlock) * kBlock;
+  const Plan plan = WidePlan(both, num_sms);
+
+  WideParams<EpilogueKind::kBf16Only, OperandKind::kGated, QuantizedSwiglu> params{};
+  RETURN_IF_FAILED(MakeKernelParams(gate, plan, params));
+  params.scheduler = DenseTileScheduler(plan, both);
+  RETURN_IF_FAILED(AddPartOfB(params, 1, up));
+  params.hidden = hidden, params.columns = gate.n, params.stores_products = gate.out.values;
+  const auto describe = [&](CUtensorMap& map, const void* values, DType type) {
+    return MakeTensorMap(map, values, type, 1, gate.m, gate.n, kWgmmaM);
+  };
+  if (up.out.values) RETURN_IF_FAILED(describe(params.of_up, up.out.values, DType::kBf16));
+  RETURN_IF_FAILED(describe(params.of_hidden, hidden.values, kE4M3));
+  return LaunchWith(params, both, plan, stream);
+}
+
+cudaError_t LaunchSoftmax(const Problem& p, const SoftmaxOutput& softmax, int num_sms,
+                          cudaStream_t stream) {
+  const Plan plan = WidePlan(p, num_sms);
+  WideParams<EpilogueKind::kBf16Only, OperandKind::kPlain, SoftmaxTerms> params{};
+  RETURN_IF_FAILED(MakeKernelParams(p, plan, params));
+  params.softmax = softmax, params.stores_terms = p.out.values;
+  return LaunchWith(params, p, plan, stream);
+}
+
+}  // namespace jaxbf16::gemm
