@@ -120,7 +120,7 @@ def loss(params: Params, tokens: Array, parts: Parts = PLAIN, recomputes: bool =
         x = functools.reduce(apply, params["blocks"], x)
     else:
         x, _ = lax.scan(lambda x, w: (apply(x, w), None), x, params["blocks"])
-    head = params.get("head", params["embedding"])
+    head = params["head" if "head" in params else "embedding"]
     return parts.cross_entropy(rms_norm(x, params["norm"]), head.mT, tokens[:, 1:])
 
 

@@ -71,7 +71,7 @@ def torchao(model: Architecture) -> Rival | None:
     if importlib.util.find_spec("torchao") is None:
         return None
     script = Path(__file__).with_name("torchao_step.py")
-    command = [sys.executable, script, *map(str, [TORCHAO_SECONDS, *map(int, model)])]
+    command = [sys.executable, *map(str, [script, TORCHAO_SECONDS, *map(int, model)])]
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     seconds, error, memory = json.loads(printed.splitlines()[-1])
     return Rival("torchao", Timing(seconds, error), memory)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from lm.batches import cut_batches
 from lm.mesh import Shards, make_mesh
-from lm.model import Model, bf16_linear, count_parameters, fp8_linear
+from lm.model import BF16_LAYERS, Model, count_parameters, fp8_layers
 from lm.presets import Sizes, choose_attention, choose_head_dim
 from lm.report import check_plot_path
 from lm.text import read_standard_library
@@ -86,11 +86,8 @@ def main(argv: list[str] | None = None) -> None:
     run = functools.partial(train, model=model, batches=batches, steps=sizes.steps)
     with jax.set_mesh(make_mesh(Shards(1, 1), [device])):
         parameters = count_parameters(model)
-        runs = [run("bf16", bf16_linear, seed=0), run("bf16, other weights", bf16_linear, seed=1)]
-        runs += [
-            run(name, functools.partial(fp8_linear, recipe=r), seed=0)
-            for name, r in RECIPES.items()
-        ]
+        runs = [run("bf16", BF16_LAYERS, seed=0), run("bf16, other weights", BF16_LAYERS, seed=1)]
+        runs += [run(name, fp8_layers(r), seed=0) for name, r in RECIPES.items()]
 
     print(title := f"{parameters:,} parameters, {len(corpus.text):,} bytes of {corpus.name}")
     print(compare(runs))

@@ -27,7 +27,7 @@ from lm.batches import Batches, cut_batches
 from lm.cluster import check_processes_agree, join_cluster
 from lm.health import summarize_health
 from lm.mesh import AUTOMATIC, Shards, choose_shards, make_mesh, parse_mesh, simulate_cpu_devices
-from lm.model import Model, bf16_linear, count_parameters, fp8_linear
+from lm.model import BF16_LAYERS, Model, count_parameters, fp8_layers
 from lm.presets import (
     Sizes,
     check_divisible,
@@ -183,7 +183,6 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
     recipe = jaxbf16.Recipe(wgrad=arguments.wgrad)
-    in_fp8 = functools.partial(fp8_linear, recipe=recipe)
     prequantize = functools.partial(jaxbf16.prequantize, recipe=recipe)
     run = functools.partial(
         train,
@@ -198,8 +197,8 @@ def main(argv: list[str] | None = None) -> None:
             print(describe_devices(shards))
             print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
         runs = [
-            run("bf16", bf16_linear),
-            run("FP8", in_fp8, prepare=prequantize, monitor=arguments.monitor),
+            run("bf16", BF16_LAYERS),
+            run("FP8", fp8_layers(recipe), prepare=prequantize, monitor=arguments.monitor),
         ]
 
     if reports:

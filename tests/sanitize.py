@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).with_name("support")))
 from reference import BF16, COLUMN, E4M3, E5M2, F16, F32, ROW, TILE, random_quantized
 
 from jaxbf16 import fp8_gemm
+from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
 from jaxbf16._ops.gemm.summed import SummedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
@@ -41,6 +42,8 @@ def launches(m, n, k, rng):
     for fp8, dtype in [(E4M3, BF16), (E4M3, F32), (E5M2, F16)]:
         pair = random_quantized(rng, (m, k), ROW, fp8), w
         yield SummedGemm("cuda", Output(dtype), parts(3)), [pair] * 3
+    in_rows = (Fp8Gemm("cuda", Output(F32), (ROW, ROW)),) * 2
+    yield SummedGemm("cuda", Output(F32), in_rows), [x, random_quantized(rng, (n, k), ROW)] * 2
     for keeps in (True, False):
         to_rows = QuantizeSwiglu("cuda", E4M3, True, ROW)
         yield SwigluGemm("cuda", Output(BF16), parts(2, BF16), to_rows, keeps), (x, w, w)

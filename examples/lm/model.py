@@ -5,13 +5,12 @@ It runs under `jax.set_mesh`, on a mesh from `lm.mesh`.
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 import jaxbf16
@@ -24,6 +23,14 @@ Linear = Callable[..., Array]
 
 Given `group_sizes` too, it multiplies each group of the rows of `x[M, K]` by its `w[G, K, N]`.
 """
+
+
+class Layers(NamedTuple):
+    """How the blocks multiply. `swiglu` takes x, and the gate, up and down weights."""
+
+    linear: Linear
+    swiglu: Callable[..., Array]
+
 
 Prepare = Callable[[Array], Any]
 """Brings a float32 weight into the form that a `Linear` multiplies by."""
@@ -69,7 +76,7 @@ def to_bf16(w: Array) -> Array:
 
 def map_linear_weights(prepare: Prepare, params: Params) -> Params:
     blocks = [
-        block | {name: prepare(block[name]) for name in ("qkv", "out", "gate_up", "down")}
+        block | {name: prepare(block[name]) for name in ("qkv", "out", "gate", "up", "down")}
         for block in params["blocks"]
     ]
     return params | {"blocks": blocks}
@@ -84,12 +91,16 @@ def bf16_linear(x: Array, w: Array, group_sizes: Array | None = None) -> Array:
     return jnp.dot(tokens, w.astype(jnp.bfloat16)).reshape(*x.shape[:-1], -1)
 
 
-def fp8_linear(
-    x: Array, w: Array, group_sizes: Array | None = None, *, recipe: jaxbf16.Recipe
-) -> Array:
-    if group_sizes is not None:
-        return jaxbf16.ragged_dot(x, w, group_sizes, recipe=recipe)
-    return jaxbf16.matmul(x, w, recipe=recipe)
+BF16_LAYERS = Layers(bf16_linear, lambda x, *weights: _swiglu(bf16_linear, weights, x))
+
+
+def fp8_layers(recipe: jaxbf16.Recipe) -> Layers:
+    def linear(x: Array, w: Array, group_sizes: Array | None = None) -> Array:
+        if group_sizes is not None:
+            return jaxbf16.ragged_dot(x, w, group_sizes, recipe=recipe)
+        return jaxbf16.matmul(x, w, recipe=recipe)
+
+    return Layers(linear, functools.partial(jaxbf16.swiglu, recipe=recipe))
 
 
 @functools.partial(jax.jit, static_argnames="model")
@@ -110,41 +121,37 @@ def count_parameters(model: Model) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
 
-def predict(params: Params, tokens: Array, model: Model, linear: Linear) -> Array:
-    """Float32 logits `[batch, seq_len, 256]` of the byte after each of `tokens[batch, seq_len]`."""
-    return _logits_and_imbalance(params, tokens, model, linear)[0]
-
-
-def _logits_and_imbalance(
-    params: Params, tokens: Array, model: Model, linear: Linear
-) -> tuple[Array, Array]:
+def encode(params: Params, tokens: Array, model: Model, layers: Layers) -> tuple[Array, Array]:
+    """What the head reads, `[batch, seq_len, width]`, and the routers' imbalance."""
     # A lookup's gradient is a scatter into 256 rows, which a GPU adds slowly and in any order.
     x = bf16_linear(jax.nn.one_hot(tokens, VOCABULARY, dtype=jnp.bfloat16), params["embedding"])
     x, imbalance = shard_tokens(x), jnp.zeros(())
     for block in params["blocks"]:
-        x += _attention(block, _rms_norm(x, block["attention_norm"]), model, linear)
+        x += _attention(block, _rms_norm(x, block["attention_norm"]), model, layers.linear)
         normed = shard_tokens(_rms_norm(x, block["swiglu_norm"]))
-        swiglu = functools.partial(_swiglu, block, linear)
-        y, own = (
-            mix_experts(normed, block["router"], swiglu) if model.experts else (swiglu(normed), 0)
-        )
-        x, imbalance = x + shard_tokens(y), imbalance + own
-    logits = bf16_linear(shard_tokens(_rms_norm(x, params["final_norm"])), params["head"])
-    return shard_tokens(logits).astype(jnp.float32), imbalance
+        weights = block["gate"], block["up"], block["down"]
+        if model.experts:
+            experts = functools.partial(_swiglu, layers.linear, weights)
+            y, own = mix_experts(normed, block["router"], experts)
+            imbalance += own
+        else:
+            y = layers.swiglu(normed, *weights)
+        x += shard_tokens(y)
+    return shard_tokens(_rms_norm(x, params["final_norm"])), imbalance
 
 
-def next_byte_loss(params: Params, batch: Array, model: Model, linear: Linear) -> Array:
+def next_byte_loss(params: Params, batch: Array, model: Model, layers: Layers) -> Array:
     """Mean cross-entropy, in nats for each byte, over `batch[batch, seq_len + 1]`."""
-    return objective_and_loss(params, batch, model, linear)[1]
+    return objective_and_loss(params, batch, model, layers)[1]
 
 
 def objective_and_loss(
-    params: Params, batch: Array, model: Model, linear: Linear
+    params: Params, batch: Array, model: Model, layers: Layers
 ) -> tuple[Array, Array]:
     """Training also asks routers to spread their tokens evenly."""
     tokens = batch.astype(jnp.int32)
-    logits, imbalance = _logits_and_imbalance(params, tokens[:, :-1], model, linear)
-    loss = jnp.mean(optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]))
+    features, imbalance = encode(params, tokens[:, :-1], model, layers)
+    loss = jaxbf16.linear_cross_entropy(features, params["head"], tokens[:, 1:])
     return loss + _IMBALANCE_WEIGHT * imbalance, loss
 
 
@@ -152,7 +159,8 @@ def _init_block(key: Array, model: Model) -> Params:
     qkv_key, out_key, gate_up_key, down_key = jax.random.split(key, 4)
     width, hidden, residual_gain = model.width, model.hidden, (2 * model.layers) ** -0.5
     experts = (model.experts,) if model.experts else ()
-    # Projections of one input share a matrix, so that the input is quantized once.
+    gate, up = jnp.split(_init_weight(gate_up_key, *experts, width, 2 * hidden), 2, axis=-1)
+    # Queries, keys and values share a matrix, so that one product gives all three.
     block = {
         "attention_norm": jnp.ones(width),
         "qkv": fuse_columns(_init_weight(qkv_key, width, 3 * width), 3),
@@ -160,7 +168,8 @@ def _init_block(key: Array, model: Model) -> Params:
         "key_norm": jnp.ones(model.head_dim),
         "out": _init_weight(out_key, width, width, gain=residual_gain),
         "swiglu_norm": jnp.ones(width),
-        "gate_up": fuse_columns(_init_weight(gate_up_key, *experts, width, 2 * hidden), 2),
+        "gate": gate,
+        "up": up,
         "down": _init_weight(down_key, *experts, hidden, width, gain=residual_gain),
     }
     if model.experts:
@@ -189,9 +198,9 @@ def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
     return shard_tokens(linear(shard_features(mixed).reshape(x.shape), block["out"]))
 
 
-def _swiglu(block: Params, linear: Linear, x: Array, *group_sizes: Array) -> Array:
-    gate, up = split_columns(linear(x, block["gate_up"], *group_sizes), 2)
-    return linear(jax.nn.silu(gate) * up, block["down"], *group_sizes)
+def _swiglu(linear: Linear, weights: Sequence[Array], x: Array, *group_sizes: Array) -> Array:
+    gate, up = (shard_features(linear(x, w, *group_sizes), x.ndim - 1) for w in weights[:2])
+    return linear(jax.nn.silu(gate) * up, weights[2], *group_sizes)
 
 
 def _rms_norm(x: Array, gain: Array) -> Array:

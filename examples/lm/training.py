@@ -14,7 +14,7 @@ import jaxbf16
 from lm.batches import Batches
 from lm.health import over_steps
 from lm.model import (
-    Linear,
+    Layers,
     Model,
     Params,
     Prepare,
@@ -62,16 +62,16 @@ def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
 
 
 def gradients_and_loss(
-    params: Params, batch: Array, model: Model, linear: Linear, prepare: Prepare, microbatches: int
+    params: Params, batch: Array, model: Model, layers: Layers, prepare: Prepare, microbatches: int
 ) -> tuple[Params, Array]:
     """The mean over microbatches, summed in float32. Each weight is `prepare`d only once."""
     differentiate = jax.grad(objective_and_loss, has_aux=True)
     if microbatches == 1:
-        return differentiate(params, batch, model, linear)
+        return differentiate(params, batch, model, layers)
     prepared, to_params = jax.vjp(functools.partial(map_linear_weights, prepare), params)
 
     def add(total: Params, microbatch: Array) -> tuple[Params, Array]:
-        gradients, loss = differentiate(prepared, microbatch, model, linear)
+        gradients, loss = differentiate(prepared, microbatch, model, layers)
         return shard_weights(optax.tree.add(total, *to_params(gradients))), loss
 
     # Interleaved, so that each microbatch has sequences on every device.
@@ -82,7 +82,7 @@ def gradients_and_loss(
 
 def train(
     name: str,
-    linear: Linear,
+    layers: Layers,
     model: Model,
     batches: Batches,
     *,
@@ -93,10 +93,10 @@ def train(
     monitor: bool = False,
 ) -> Run:
     """Trains from scratch on the current mesh. The result holds no device memory."""
-    loss_of = functools.partial(next_byte_loss, model=model, linear=linear)
+    loss_of = functools.partial(next_byte_loss, model=model, layers=layers)
     optimizer = make_optimizer(model, steps)
     differentiate = functools.partial(
-        gradients_and_loss, model=model, linear=linear, prepare=prepare, microbatches=microbatches
+        gradients_and_loss, model=model, layers=layers, prepare=prepare, microbatches=microbatches
     )
 
     @functools.partial(jax.jit, donate_argnames=("params", "state"))

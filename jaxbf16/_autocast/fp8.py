@@ -16,7 +16,7 @@ from jaxbf16._layers.ragged_dot import ragged_dot
 from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import Prequantized, Weight, prequantize
 from jaxbf16._runtime.compat import Eqn
-from jaxbf16._sharding.specs import as_partition_spec, is_partitioned, is_reduced, mesh_of, spec_of
+from jaxbf16._sharding.specs import as_partition_spec, is_reduced, spec_of
 
 REQUANTIZED = "its stored blocks do not fit this use, so it is quantized again"
 
@@ -77,10 +77,7 @@ def _before_its_cast(weight: Value, recipe: Recipe) -> Weight:
     """A weight that the program casts to 16 bits is quantized from float32, which spares a pass."""
     if (wide := weight.uncast) is None:
         return weight.array
-    # In a scan, a GEMM can write a float32 dw straight into its stack.
-    if wide.leaf and wide.leaf.layers and not is_partitioned(mesh_of(wide.array)):
-        return wide.array
-    fixed = prequantize(lax.stop_gradient(wide.array), recipe=recipe)
+    fixed = prequantize(lax.stop_gradient(wide), recipe=recipe)
     return dataclasses.replace(fixed, _source=weight.array)
 
 

@@ -4,6 +4,8 @@ The gradient of a gather is a scatter, for which XLA first stores the rest of th
 in float32. A comparison with each class's number gives the same gradient within one pass.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -40,9 +42,7 @@ def pick(gather: Eqn, logits: jax.Array, indices: jax.Array) -> jax.Array:
         return bind(gather, [logits, indices])[0]
 
     @picked.defjvp
-    def moved(
-        primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
-    ) -> tuple[jax.Array, ...]:
+    def moved(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         result, labels = picked(*primals), primals[1].astype(int).reshape(*shape[:-1], 1)
         if gather.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
             labels = labels.clip(0, shape[-1] - 1)

@@ -11,8 +11,9 @@ from jaxbf16._autocast import needs
 from jaxbf16._autocast.calls import Runner, Values
 from jaxbf16._autocast.needs import Needs
 from jaxbf16._autocast.values import Value, as_declared, narrowed_like, widened
+from jaxbf16._core.dtypes import F32, DType
 from jaxbf16._runtime import compat
-from jaxbf16._runtime.compat import Eqn, Traced
+from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
 from jaxbf16._tracing import rebinding
 from jaxbf16._tracing.forwarding import handed_on
 
@@ -21,6 +22,9 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
     params, (start, stop) = eqn.params, compat.scan_carry_range(eqn)
     unchanged, carried = _weights_handed_on(eqn, values, stop - start), eqn.invars[start:stop]
     xs = [x.holding(x.array) if x.stored and x.array.ndim == 2 else x for x in values[stop:]]
+    if runner.precision.has_recipe:
+        body = compat.opened(params["jaxpr"])
+        xs = [_cast_early(x, body, atom) for x, atom in zip(xs, body.invars[stop:], strict=True)]
     fixed = [*values[:start], *unchanged.values()]
     # The gradients of fixed operands are added up over the steps.
     wide, dtypes = widened(fixed), [value.dtype for value in fixed]
@@ -46,6 +50,33 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
         )
     ys = [jnp.concatenate(y) if y[1:] else y[0] for y in zip(*map(parts.get, runs), strict=True)]
     return _with_weights_handed_on(eqn, values, carry + ys)
+
+
+def _cast_early(stack: Value, body: Jaxpr, layer: Atom) -> Value:
+    """If the body only casts its layer of a weight to 16 bits, this casts the whole stack.
+
+    The gradients are then stacked in 16 bits too. FP8 products read `uncast`, so the cast is free.
+    """
+    if not stack.leaf or stack.leaf.skipped or stack.dtype != F32 or layer.aval.ndim < 2:
+        return stack
+    dtype, *others = _casts_of(layer, body) or [None]
+    if dtype is None or others or (uncast := stack.uncast_for(dtype)) is None:
+        return stack
+    return Value(stack.array.astype(dtype), None, stack.facts, uncast)
+
+
+def _casts_of(atom: Atom, jaxpr: Jaxpr) -> list[DType | None]:
+    """For each use of it, inside calls too, the dtype that it is cast to, or else None."""
+    found: list[DType | None] = [None for result in jaxpr.outvars if result is atom]
+    for eqn in jaxpr.eqns:
+        for i in (i for i, operand in enumerate(eqn.invars) if operand is atom):
+            if compat.kind_of(eqn) in ("jit", "checkpoint"):
+                inner = compat.opened(compat.body_of(eqn))
+                found += _casts_of(inner.invars[i], inner)
+            else:
+                is_cast = eqn.primitive is lax.convert_element_type_p
+                found.append(eqn.params["new_dtype"] if is_cast else None)
+    return found
 
 
 def _cut(xs: Values, runs: list[range]) -> list[Values]:

@@ -98,9 +98,8 @@ def _convert(eqn: Eqn, value: Value) -> Value:
         return Value(array, facts=value.facts._replace(constant=None))
     with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
         constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
-    narrows_weight = value.leaf and not value.stored and value.dtype == F32 and dtype in NARROW
-    uncast = value.holding(value.array) if narrows_weight else None
-    return Value(array, value.stored, value.facts._replace(constant=constant), uncast)
+    facts = value.facts._replace(constant=constant)
+    return Value(array, value.stored, facts, value.uncast_for(dtype))
 
 
 def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxbf16._autocast.needs import Need
-from jaxbf16._core.dtypes import F32, FLOATS, DType
+from jaxbf16._core.dtypes import F32, FLOATS, NARROW, DType
 from jaxbf16._core.quantized import Quantized
 from jaxbf16._layers.weights import Prequantized
 from jaxbf16._runtime.compat import Atom
@@ -87,7 +87,7 @@ class Value:
     array: Any
     stored: Stored | None = None
     facts: Facts = dataclasses.field(default=Facts(), metadata={"static": True})
-    uncast: "Value | None" = None
+    uncast: jax.Array | None = None
 
     @property
     def leaf(self) -> Leaf | None:
@@ -116,6 +116,12 @@ class Value:
             return self._casts[dtype] if dtype == F32 else alias(self._casts[dtype], self.to(F32))
         source = self.array if dtype == F32 else self.to(F32)
         return self._casts.setdefault(dtype, lax.convert_element_type(source, dtype))
+
+    def uncast_for(self, dtype: DType) -> jax.Array | None:
+        """What its cast to `dtype` has as `uncast`."""
+        if not self.leaf or self.stored or dtype not in NARROW:
+            return None
+        return self.array if self.dtype == F32 else self.uncast if self.dtype == dtype else None
 
     def for_one_use(self) -> "Value":
         """The same 16-bit value, with a gradient that joins those of the other uses in float32."""

@@ -1,4 +1,3 @@
-import functools
 import inspect
 import io
 import math
@@ -21,7 +20,16 @@ from lm import presets
 from lm.batches import cut_batches
 from lm.experts import mix_experts
 from lm.mesh import Shards, make_mesh
-from lm.model import Model, bf16_linear, fp8_linear, init_params, next_byte_loss, predict
+from lm.model import (
+    BF16_LAYERS,
+    Layers,
+    Model,
+    bf16_linear,
+    encode,
+    fp8_layers,
+    init_params,
+    next_byte_loss,
+)
 from lm.report import plot_losses
 from lm.text import read_paths, read_standard_library
 from lm.training import Run, gradients_and_loss, make_optimizer
@@ -164,8 +172,8 @@ def test_batches_follow_the_seed_and_never_hold_held_out_bytes():
 def test_predictions_do_not_see_later_bytes():
     params = init_params(jax.random.key(0), TINY)
     tokens = np.array([[1, 2, 3, 4, 5, 6], [1, 2, 3, 9, 5, 6]], np.int32)
-    logits = jax.jit(lambda params: predict(params, tokens, TINY, bf16_linear))(params)
-    original, edited = np.asarray(logits)
+    features, _ = jax.jit(lambda params: encode(params, tokens, TINY, BF16_LAYERS))(params)
+    original, edited = np.asarray(features)
     assert (original != edited).any(axis=-1).tolist() == [False] * 3 + [True] * 3
 
 
@@ -200,10 +208,10 @@ def test_a_mixture_weighs_the_two_best_experts_of_each_token(rng):
 def test_microbatches_give_the_whole_gradient_and_quantize_each_weight_once(rng):
     model, batch = Model(width=128, layers=1, head_dim=64), rng.integers(0, 256, (4, 65), np.uint8)
     params = init_params(jax.random.key(0), model)
-    linear = functools.partial(fp8_linear, recipe=jaxbf16.Recipe())
+    layers = fp8_layers(jaxbf16.Recipe())
     whole, in_parts = (
         jax.jit(
-            lambda p, n=n: gradients_and_loss(p, batch, model, linear, jaxbf16.prequantize, n)[0]
+            lambda p, n=n: gradients_and_loss(p, batch, model, layers, jaxbf16.prequantize, n)[0]
         )
         for n in (1, 2)
     )
@@ -215,12 +223,12 @@ def test_microbatches_give_the_whole_gradient_and_quantize_each_weight_once(rng)
     def quantized_weights(eqns):
         return sum(getattr(eqn.params.get("op"), "row_major", None) == (128, 128) for eqn in eqns)
 
-    assert quantized_weights(traced.eqns) == 4
+    assert quantized_weights(traced.eqns) == 5
     assert quantized_weights(equations(loop.params["jaxpr"].jaxpr)) == 0
 
 
 @pytest.mark.usefixtures("one_device")
-def test_only_the_blocks_use_the_given_linear():
+def test_only_the_blocks_use_the_given_layers():
     weights = []
 
     def recording_linear(x, w):
@@ -228,13 +236,19 @@ def test_only_the_blocks_use_the_given_linear():
         weights.append(w.shape)
         return bf16_linear(x, w)
 
+    def recording_swiglu(x, *own):
+        weights.extend(w.shape for w in own)
+        return x
+
     def loss(key):
         model = Model(width=4096, layers=1, head_dim=128)
         batch = jnp.zeros((1, 9), jnp.uint8)
-        return next_byte_loss(init_params(key, model), batch, model, recording_linear)
+        return next_byte_loss(
+            init_params(key, model), batch, model, Layers(recording_linear, recording_swiglu)
+        )
 
     jax.eval_shape(loss, jax.random.key(0))
-    assert weights == [(4096, 3 * 4096), (4096, 4096), (4096, 2 * 11264), (11264, 4096)]
+    assert weights == [(4096, 3 * 4096), (4096, 4096), *[(4096, 11264)] * 2, (11264, 4096)]
 
 
 def test_wider_models_take_smaller_steps_in_their_matmul_weights():

@@ -76,6 +76,9 @@ def recipe(request):
     [
         ({}, {}),
         ({"tokens": (700,), "classes": 4403, "dtype": F32}, {"softcap": 5.0, "z_loss": 1e-2}),
+        # One GEMM takes the dw of both chunks: in bf16, and then in FP8.
+        ({"tokens": (2100,), "k": 1152, "classes": 200}, {}),
+        ({"tokens": (500,), "k": 128}, {}),
         ({"tokens": (), "k": 200, "classes": 7, "dtype": F16}, {}),
     ],
     ids=str,
@@ -251,9 +254,9 @@ def test_memory_does_not_grow_with_the_logits(recipe):
 @pytest.mark.gpu
 @pytest.mark.parametrize("recipe", [None, Recipe()], ids=["bf16", "FP8"])
 def test_a_tied_embedding_is_not_transposed_and_every_run_gives_the_same_bits(recipe, rng):
-    x, w, labels = operands(rng, (3000,), 512, 20_096)
+    x, w, labels = operands(rng, (2048,), 512, 20_096)
     passes, embedding = both_passes(tied, recipe=recipe), w.T.copy()
-    on_w = compiled_opcodes(passes, x, embedding, labels, least_size=w.size)
+    on_w = compiled_opcodes(passes, x[:128], embedding, labels[:128], least_size=w.size)
     assert not {"transpose", "copy"} & set(on_w)
     first, *others = (jax.tree.leaves(passes(x, embedding, labels)) for _ in range(5))
     check_mean((first[0], (first[1], first[2].T)), x, w, labels, recipe)

@@ -1,7 +1,7 @@
 // The handlers of the fused GEMMs: a sum of products, a SwiGLU, and the terms of a softmax.
 //
 // Each operand is one matrix, [1, rows, K]. The activation is in 1x128 blocks, and a weight in
-// 128x128 blocks of e4m3.
+// 128x128 blocks of e4m3. In a sum, a weight may be in 1x128 blocks too.
 #include "handlers/gemm_checks.h"
 #include "handlers/handlers.h"
 #include "kernels/sm90_gemm/launch.h"
@@ -14,7 +14,8 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 
 // Checks the operands of one product, and gives its problem, which has no result yet.
 ffi::Error MakeProblem(std::string_view op, Buffer x, Buffer x_scales, Buffer w, Buffer w_scales,
-                       std::initializer_list<ffi::DataType> x_types, gemm::Problem& p) {
+                       std::initializer_list<ffi::DataType> x_types, gemm::Problem& p,
+                       Blocking w_blocking = Blocking::kTile) {
   const std::string of_x = Concat(op, ": x"), of_w = Concat(op, ": w");
   RETURN_IF_ERROR(CheckRank(of_x, x, 3));
   RETURN_IF_ERROR(CheckRank(of_w, w, 3));
@@ -28,13 +29,13 @@ ffi::Error MakeProblem(std::string_view op, Buffer x, Buffer x_scales, Buffer w,
   RETURN_IF_ERROR(CheckBuffer(of_x, x, x_types, {1, m, k}));
   RETURN_IF_ERROR(CheckBuffer(of_w, w, {ffi::F8E4M3FN}, {1, n, k}));
   RETURN_IF_ERROR(CheckOperand(of_x, x, x_scales, Blocking::kRow, 1, m, k));
-  RETURN_IF_ERROR(CheckOperand(of_w, w, w_scales, Blocking::kTile, 1, n, k));
+  RETURN_IF_ERROR(CheckOperand(of_w, w, w_scales, w_blocking, 1, n, k));
   p = {.batch = 1,
        .m = int32_t(m),
        .n = int32_t(n),
        .k = int32_t(k),
        .lhs = OperandOf(x, x_scales, Blocking::kRow),
-       .rhs = OperandOf(w, w_scales, Blocking::kTile),
+       .rhs = OperandOf(w, w_scales, w_blocking),
        .out = {.type = DType::kBf16}};
   return ffi::Error::Success();
 }
@@ -66,7 +67,8 @@ ffi::Error CheckDevice(std::string_view op, int device, int& num_sms) {
 }
 
 // `operands` holds x's values and scales and then w's, for each term.
-ffi::Error SummedGemm(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands, Result out) {
+ffi::Error SummedGemm(cudaStream_t stream, int32_t device, ffi::RemainingArgs operands, Result out,
+                      Blocking w_blocking) {
   constexpr std::string_view kOp = "summed_gemm";
   int num_sms;
   RETURN_IF_ERROR(CheckDevice(kOp, device, num_sms));
@@ -75,11 +77,12 @@ ffi::Error SummedGemm(cudaStream_t stream, int32_t device, ffi::RemainingArgs op
                    operands.size());
   }
   const auto at = [&](size_t i) { return *operands.get<Buffer>(i); };
+  const ffi::DataType x_type = w_blocking == Blocking::kRow ? ffi::F8E4M3FN : at(0).element_type();
   std::vector<gemm::Problem> terms(operands.size() / 4);
   for (size_t i = 0; i < operands.size(); i += 4) {
     gemm::Problem& p = terms[i / 4];
     RETURN_IF_ERROR(
-        MakeProblem(kOp, at(i), at(i + 1), at(i + 2), at(i + 3), {at(0).element_type()}, p));
+        MakeProblem(kOp, at(i), at(i + 1), at(i + 2), at(i + 3), {x_type}, p, w_blocking));
     RETURN_IF_ERROR(TakeResult(kOp, *out, {ffi::BF16, ffi::F16, ffi::F32}, p));
   }
   return CheckCuda(kOp, gemm::LaunchSum(terms, num_sms, stream));
@@ -134,8 +137,9 @@ ffi::Error SoftmaxGemm(cudaStream_t stream, int32_t device, Buffer x, Buffer x_s
 
 DEFINE_HANDLER(Jaxbf16SummedGemm, SummedGemm,
                BindStreamAndDevice()
-                   .RemainingArgs()    // operands
-                   .Ret<Buffer>());  // out
+                   .RemainingArgs()  // operands
+                   .Ret<Buffer>()    // out
+                   .Attr<Blocking>("w_blocking"));
 
 DEFINE_HANDLER(Jaxbf16SwigluGemm, SwigluGemm,
                BindStreamAndDevice()

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import PyTreeDef
 
-from jaxbf16._core.dtypes import F32, Shaped
+from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Quantized
 from jaxbf16._layers.cross_entropy.heads import (
     Bf16Head,
@@ -20,8 +21,10 @@ from jaxbf16._layers.cross_entropy.heads import (
     LogitGradient,
     Logits,
     Needed,
+    Operands,
     dy_quantizer,
 )
+from jaxbf16._layers.cross_entropy.weight_gradient import WeightGradient
 from jaxbf16._layers.recipe import Recipe, quantizer, wgrad_quantizers
 from jaxbf16._layers.weights import Prequantized, labels_of_leaves
 from jaxbf16._ops.gemm.softmax import slope_of_cap
@@ -36,16 +39,20 @@ from jaxbf16._sharding.specs import MeshAxes
 # Each chunk reads and writes all of dw, which a GEMM over this many tokens hides.
 MOST_TOKENS_IN_FP8, MOST_TOKENS_IN_BF16 = 4096, 2048
 
-# Takes a chunk's x, its logits, their gradient, and the state that the chunk before left. Gives
-# something for each token, and the new state.
-Finish = Callable[[jax.Array, Logits, LogitGradient, Any], tuple[Any, Any]]
-
 
 class Shards(NamedTuple):
     """The mesh axes that divide the tokens, and the vocabulary."""
 
     tokens: MeshAxes = ()
     classes: MeshAxes = ()
+
+
+class Chunk(NamedTuple):
+    """Its labels count from this device's first class, and are -1 for the classes of another."""
+
+    x: jax.Array
+    labels: jax.Array
+    coefficients: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,27 +176,35 @@ class ChunkedCrossEntropy(Gemm, Composite):
         return [y.reshape(like.shape) for y, like in zip(found, results, strict=True)]
 
     def _one_head(self, shards: Shards, *operands: jax.Array) -> list[jax.Array]:
-        w, head = self.weight.unflatten(operands[4:]), self._head(operands[4:])
+        head, chunks = self._head(operands[4:]), self._in_chunks(*operands[:4])
 
-        def finish(x: jax.Array, *rest: Any) -> tuple[Any, Any]:
-            return head.gradients(x, *rest) if self.needed.any else (None, None)
+        def step(chunk: Chunk) -> tuple[jax.Array, Any]:
+            logits = head.logits(chunk.x, chunk.labels)
+            losses, gradient = self._softmax(shards, logits, chunk)
+            return losses, head.operands(chunk.x, logits, gradient) if self.needed.any else None
 
-        losses, dx, dw = self._over_chunks(shards, head, finish, *operands[:4])
-        if dw is not None:
-            # XLA could put off the last chunk's dw, and so hold its operands for much longer.
-            losses, dx, dw = lax.optimization_barrier((losses, dx, dw))
-            dw = dw[: w.shape[0], : w.shape[1]].astype(self.needed.dw)
-        return [losses, *self._those_needed(dx, dw)]
+        def with_dx(losses: jax.Array, own: Any) -> list[jax.Array]:
+            dtype = self.needed.dx
+            return [losses] if dtype is None else [losses, head.dx(own.for_dx, dtype)]
+
+        if self.needed.dw is None:
+            of_tokens, dw = lax.map(lambda chunk: with_dx(*step(chunk)), chunks), []
+        else:
+            of_tokens, padded = _with_dw(step, with_dx, chunks, head.dw, self.needed.dw)
+            rows, columns = self.weight.unflatten(operands[4:]).shape
+            dw = [padded[:rows, :columns]]
+        return [lax.collapse(y, 0, 2)[: operands[1].size] for y in of_tokens] + dw
 
     def _head(self, leaves: Sequence[jax.Array]) -> Head:
-        settings = self.weight.unflatten(leaves), self.transposed, self.softcap, self.needed
-        return Bf16Head(*settings) if self.recipe is None else Fp8Head(*settings, self.recipe)
+        w = self.weight.unflatten(leaves)
+        if self.recipe is None:
+            return Bf16Head(w, self.transposed, self.softcap)
+        return Fp8Head(w, self.transposed, self.softcap, self.needed, self.recipe)
 
-    def _over_chunks(
-        self, shards: Shards, head: Head, finish: Finish, *operands: jax.Array
-    ) -> tuple[jax.Array, Any, Any]:
-        """The losses, what `finish` gives for each token, and its last state. The first is None."""
-        x, labels, coefficients, classes = operands
+    def _in_chunks(
+        self, x: jax.Array, labels: jax.Array, coefficients: jax.Array, classes: jax.Array
+    ) -> Chunk:
+        """A stack of them. Tokens that pad the last have no weight."""
         tokens, width = labels.size, x.shape[-1]
         own = labels.ravel() - classes[0]
         own = jnp.where((labels.ravel() >= 0) & (own >= 0) & (own < len(classes)), own, -1)
@@ -203,32 +218,13 @@ class ChunkedCrossEntropy(Gemm, Composite):
             edges = [(0, count * length - tokens), *[(0, 0)] * (array.ndim - 1)]
             return jnp.pad(array, edges).reshape(count, length, *array.shape[1:])
 
-        def step(state: Any, chunk: Sequence[jax.Array]) -> tuple[Any, Any]:
-            logits = head.logits(*chunk[:2])
-            losses, gradient = self._softmax(shards, logits, *chunk[1:])
-            of_tokens, state = finish(chunk[0], logits, gradient, state)
-            return state, (losses, of_tokens)
-
-        chunks = list(map(in_chunks, (x.reshape(tokens, width), own, coefficients.ravel())))
-        state, results = self._scan(step, chunks)
-        losses, of_tokens = jax.tree.map(lambda y: lax.collapse(y, 0, 2)[:tokens], results)
-        return losses, of_tokens, state
-
-    def _scan(self, step: Callable[..., Any], chunks: list[jax.Array]) -> tuple[Any, Any]:
-        if self.needed.dw is None and not isinstance(self, MeasureLogitGradient):
-            return lax.scan(step, None, chunks)
-        # The first chunk makes the state, which spares a pass that would fill dw with zeros.
-        done = step(None, [x[0] for x in chunks])
-        if len(chunks[0]) == 1:
-            return done[0], jax.tree.map(lambda y: y[None], done[1])
-        # Without the barrier, XLA could start another chunk while it holds this one's logits.
-        (state, first), rest = lax.optimization_barrier((done, [x[1:] for x in chunks]))
-        state, others = lax.scan(step, state, rest)
-        return state, jax.tree.map(lambda y, ys: jnp.concatenate([y[None], ys]), first, others)
+        return Chunk(*map(in_chunks, (x.reshape(tokens, width), own, coefficients.ravel())))
 
     def _softmax(
-        self, shards: Shards, logits: Logits, labels: jax.Array, coefficients: jax.Array
+        self, shards: Shards, logits: Logits, chunk: Chunk
     ) -> tuple[jax.Array, LogitGradient]:
+        _, labels, coefficients = chunk
+
         def across_classes(collective: Callable[..., Any], x: Any) -> Any:
             return collective(x, shards.classes) if shards.classes else x
 
@@ -242,6 +238,45 @@ class ChunkedCrossEntropy(Gemm, Composite):
         at_label *= coefficients * slope_of_cap(at_labels, self.softcap)
         gradient = LogitGradient(coefficients * (1 + of_z_loss) / total, maximum, labels, at_label)
         return (losses + self.z_loss * log_normalizer**2 if self.z_loss else losses), gradient
+
+
+def _with_dw(
+    step: Callable[[Chunk], tuple[jax.Array, Operands]],
+    with_dx: Callable[[jax.Array, Operands], Any],
+    chunks: Chunk,
+    way: WeightGradient,
+    dtype: DType,
+) -> tuple[Any, jax.Array]:
+    """Stacks what `with_dx` makes of each step's results, and gives dw.
+
+    The barriers keep XLA from starting a chunk while it holds another's logits, and from putting
+    off the last GEMM, which would hold its operands for much longer.
+    """
+    count, held, results = len(chunks.x), None, []
+    holds_all = count == 1 or way.can_hold(*chunks.x.shape)
+    for i in range(count if holds_all else 1):
+        losses, operands = step(jax.tree.map(operator.itemgetter(i), chunks))
+        held = lax.optimization_barrier(
+            way.hold(held, operands.for_dw, i, count if holds_all else 1)
+        )
+        if operands.for_dx is operands.for_dw[1]:  # If dx reads it there too, it is stored once.
+            operands = operands._replace(for_dx=held[1][i])
+        own, held, chunks = lax.optimization_barrier((with_dx(losses, operands), held, chunks))
+        results.append(jax.tree.map(lambda y: y[None], own))
+    # The first chunk makes dw, which spares a pass that would fill it with zeros.
+    dw = way.product(held, dtype if holds_all else F32)
+
+    def add(before: jax.Array, chunk: Chunk) -> tuple[jax.Array, Any]:
+        losses, operands = step(chunk)
+        dw = way.product(way.hold(None, operands.for_dw, 0, 1), F32, before)
+        return dw, with_dx(losses, operands)
+
+    if not holds_all:
+        dw, chunks = lax.optimization_barrier((dw, chunks))
+        dw, others = lax.scan(add, dw, jax.tree.map(lambda x: x[1:], chunks))
+        results.append(others)
+    stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+    return lax.optimization_barrier((stacked, dw.astype(dtype)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -272,12 +307,12 @@ class MeasureLogitGradient(ChunkedCrossEntropy):
         head = self._head(operands[4:])
         assert isinstance(head, Fp8Head)
 
-        def finish(_: Any, logits: Logits, gradient: LogitGradient, before: Any) -> tuple[Any, Any]:
-            dy = logit_gradient(*head.dy_operands(logits, gradient))
-            totals = [own.merged() for own in measure(head.to_dy, dy)]
-            return None, list(map(Totals.merged_with, before, totals)) if before else totals
+        def step(chunk: Chunk) -> list[Totals]:
+            logits = head.logits(chunk.x, chunk.labels)
+            dy = logit_gradient(*head.dy_operands(logits, self._softmax(shards, logits, chunk)[1]))
+            return [own.merged() for own in measure(head.to_dy, dy)]
 
-        losses, _, totals = self._over_chunks(shards, head, finish, *operands[:4])
+        totals = [own.merged() for own in lax.map(step, self._in_chunks(*operands[:4]))]
         if shards.classes:
             totals = [own.merged_across(shards.classes) for own in totals]
-        return [x for own in totals for x in own.shared_among(losses.shape)]
+        return [x for own in totals for x in own.shared_among(operands[1].shape)]

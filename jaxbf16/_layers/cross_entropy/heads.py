@@ -1,8 +1,8 @@
-"""A head's three products for one chunk of tokens on one device, in bf16 or in FP8."""
+"""A head's logits and their gradients for one chunk of tokens on one device, in bf16 or in FP8."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxbf16._core.dtypes import BF16, F32, DType
 from jaxbf16._core.quantized import COLUMN, ROW, Quantized
+from jaxbf16._layers.cross_entropy.weight_gradient import InBf16, InFp8, WeightGradient
 from jaxbf16._layers.recipe import X_BLOCKS, Recipe, quantizer
 from jaxbf16._layers.weights import GemmWeight, Weight, for_gemms
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
@@ -37,7 +38,7 @@ class Logits(NamedTuple):
     maxima: jax.Array
     sums: jax.Array
     at_labels: jax.Array
-    kept: Sequence[jax.Array | Quantized]
+    kept: Sequence[Any]
 
 
 class LogitGradient(NamedTuple):
@@ -63,13 +64,22 @@ class Needed(NamedTuple):
         return self.dx is not None or self.dw is not None
 
 
+class Operands(NamedTuple):
+    """The logits' gradient as dx takes it, and x with that gradient as dw takes them."""
+
+    for_dx: jax.Array | Quantized
+    for_dw: tuple[jax.Array | Quantized, jax.Array | Quantized]
+
+
 class Head(Protocol):
+    @property
+    def dw(self) -> WeightGradient: ...
+
     def logits(self, x: jax.Array, labels: jax.Array) -> Logits: ...
 
-    def gradients(
-        self, x: jax.Array, logits: Logits, gradient: LogitGradient, dw: jax.Array | None
-    ) -> tuple[jax.Array | None, jax.Array | None]:
-        """dx, and dw in float32, added to that of the chunks before. It may have padding."""
+    def operands(self, x: jax.Array, logits: Logits, gradient: LogitGradient) -> Operands: ...
+
+    def dx(self, dy: Any, dtype: DType) -> jax.Array: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,26 +89,25 @@ class Bf16Head:
     w: jax.Array
     transposed: bool
     softcap: float | None
-    needed: Needed
 
     def logits(self, x: jax.Array, labels: jax.Array) -> Logits:
         product = _einsum(F32, "tk", _axes_of_w(self.transposed), "tv", x.astype(BF16), self.w)
         logits = capped(product, self.softcap)
-        return Logits(*_maxima_and_sums(logits), at_labels(logits, labels), [logits])
+        maxima, sums = _maxima_and_sums(logits)
+        return Logits(maxima, sums, at_labels(logits, labels), [logits])
 
-    def gradients(
-        self, x: jax.Array, logits: Logits, gradient: LogitGradient, dw: jax.Array | None
-    ) -> tuple[jax.Array | None, jax.Array | None]:
+    @property
+    def dw(self) -> WeightGradient:
+        return InBf16(self.transposed)
+
+    def operands(self, x: jax.Array, logits: Logits, gradient: LogitGradient) -> Operands:
         [kept] = logits.kept
-        assert isinstance(kept, jax.Array)
         dense = gradient.at(kept) * slope_of_cap(kept, self.softcap)
         dy = replaced_at_labels(dense, gradient.labels, gradient.at_labels)
-        dx = (
-            None
-            if self.needed.dx is None
-            else _bf16_dx(dy, self.w, self.transposed, self.needed.dx)
-        )
-        return dx, None if self.needed.dw is None else _bf16_dw(x, dy, self.transposed, dw)
+        return Operands(dy, (x, dy))
+
+    def dx(self, dy: jax.Array, dtype: DType) -> jax.Array:
+        return _einsum(dtype, "tv", _axes_of_w(self.transposed), "tk", dy, self.w)
 
 
 class Fp8Head:
@@ -127,6 +136,9 @@ class Fp8Head:
         else:
             self.backward = backward
         self.to_dy = dy_quantizer(recipe, needed)
+        self.dw: WeightGradient = (
+            InBf16(transposed) if recipe.wgrad == "bf16" else InFp8(transposed, recipe)
+        )
 
     def logits(self, x: jax.Array, labels: jax.Array) -> Logits:
         recipe, output = self.recipe, Output(F32)
@@ -141,29 +153,20 @@ class Fp8Head:
 
     def dy_operands(self, logits: Logits, gradient: LogitGradient) -> list[jax.Array]:
         """The arguments of `logit_gradient`."""
-        terms = logits.kept[0]
-        assert isinstance(terms, jax.Array)
-        return [terms, gradient.at(logits.maxima), gradient.labels, gradient.at_labels]
+        return [logits.kept[0], gradient.at(logits.maxima), gradient.labels, gradient.at_labels]
 
-    def gradients(
-        self, x: jax.Array, logits: Logits, gradient: LogitGradient, dw: jax.Array | None
-    ) -> tuple[jax.Array | None, jax.Array | None]:
-        operands, backend, dx = self.dy_operands(logits, gradient), self.recipe.backend, None
-        in_fp8 = self.to_dy.apply(*operands) if self.to_dy.blocks else []
+    def operands(self, x: jax.Array, logits: Logits, gradient: LogitGradient) -> Operands:
+        to_dy, arguments = self.to_dy, self.dy_operands(logits, gradient)
+        in_fp8 = to_dy.apply(*arguments) if to_dy.blocks else []
+        in_bf16 = logit_gradient(*arguments)[:, : self.classes]  # XLA drops it if nothing reads it.
+        for_dw = (logits.kept[1], in_fp8[-1]) if to_dy.column_major else (x, in_bf16)
+        return Operands(in_fp8[0] if to_dy.row_major else in_bf16, for_dw)
 
-        def in_bf16() -> jax.Array:
-            return logit_gradient(*operands)[:, : self.classes]
-
-        if self.needed.dx is not None and isinstance(self.backward, Quantized):
-            dx = fp8_gemm(in_fp8[0], self.backward, out_dtype=self.needed.dx, backend=backend)
-        elif self.needed.dx is not None and isinstance(self.backward, jax.Array):
-            dx = _bf16_dx(in_bf16(), self.backward, self.transposed, self.needed.dx)
-        if self.to_dy.column_major:
-            a, b = logits.kept[1].mT, in_fp8[-1].mT
-            assert isinstance(a, Quantized)
-            a, b = (b, a) if self.transposed else (a, b)
-            return dx, fp8_gemm(a, b, out_dtype=F32, accumulate=dw, backend=backend)
-        return dx, None if self.needed.dw is None else _bf16_dw(x, in_bf16(), self.transposed, dw)
+    def dx(self, dy: Any, dtype: DType) -> jax.Array:
+        if isinstance(self.backward, Quantized):
+            return fp8_gemm(dy, self.backward, out_dtype=dtype, backend=self.recipe.backend)
+        assert self.backward is not None
+        return Bf16Head(self.backward, self.transposed, self.softcap).dx(dy, dtype)
 
 
 def dy_quantizer(recipe: Recipe, needed: Needed) -> QuantizeSoftmax:
@@ -174,8 +177,8 @@ def dy_quantizer(recipe: Recipe, needed: Needed) -> QuantizeSoftmax:
     """
     rows = ROW if needed.dx is not None and recipe.dgrad == "fp8" else None
     columns = COLUMN if needed.dw is not None and recipe.wgrad != "bf16" else None
-    settings = vars(quantizer(recipe, recipe.gradient_dtype, rows, columns))
-    return QuantizeSoftmax(**settings | {"power_of_two": False})
+    plain = quantizer(recipe, recipe.gradient_dtype, rows, columns)
+    return QuantizeSoftmax(plain.backend, plain.dtype, False, rows, columns)
 
 
 def _axes_of_w(transposed: bool) -> str:
@@ -184,15 +187,6 @@ def _axes_of_w(transposed: bool) -> str:
 
 def _einsum(dtype: DType, a: str, b: str, out: str, *operands: jax.Array) -> jax.Array:
     return Bf16Gemm("xla", Output(dtype), tuple(a), tuple(b), tuple(out))(*operands)[0]
-
-
-def _bf16_dx(dy: jax.Array, w: jax.Array, transposed: bool, dtype: DType) -> jax.Array:
-    return _einsum(dtype, "tv", _axes_of_w(transposed), "tk", dy, w)
-
-
-def _bf16_dw(x: jax.Array, dy: jax.Array, transposed: bool, before: jax.Array | None) -> jax.Array:
-    dw = _einsum(F32, "tk", "tv", _axes_of_w(transposed), x.astype(BF16), dy)
-    return dw if before is None else dw + before
 
 
 def _maxima_and_sums(logits: jax.Array) -> Sequence[jax.Array]:

@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 
 from jaxbf16._core.dtypes import E4M3, Shaped
-from jaxbf16._core.quantized import BLOCK, ROW, Quantized
+from jaxbf16._core.quantized import BLOCK, ROW, TILE, Quantized
 from jaxbf16._ops.gemm import sm90
+from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
-from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.op import Composite, Factor, Gemm, Op
 from jaxbf16._runtime.backends import multiprocessor_count
 
@@ -26,12 +26,12 @@ class FusedGemm(Gemm, Composite):
     """`expand` gives the simpler ops, which run wherever the kernel cannot or would not pay.
 
     Attributes:
-        parts: Its products, each of which takes x already quantized.
+        parts: Its products, each of which takes the values and scales of two operands.
     """
 
     native_backends = ("cuda",)
 
-    parts: tuple[WeightGemm, ...]
+    parts: tuple[BlockwiseGemm, ...]
 
     @abc.abstractmethod
     def positions(self, part: int) -> Sequence[int]:
@@ -43,13 +43,13 @@ class FusedGemm(Gemm, Composite):
 
     def fuses(self, *operands: Shaped) -> bool:
         """Whether the kernel can serve one device's operands."""
-        for part, (x, x_scales, w, w_scales) in self.with_operands(operands):
-            n = w.shape[-1 if part.swapped else -2]
+        for part, own in self.with_operands(operands):
+            (x, x_scales, w, w_scales), types = own, jax.eval_shape(part.problem, *own)
             one_weight = math.prod(w.shape[:-2] + w_scales.shape[:-2]) == 1
             same_tokens = x.shape[:-1] == x_scales.shape[:-1] == operands[0].shape[:-1]
-            sizes = math.prod(x.shape[:-1]), n, x.shape[-1]
-            fits = min(sizes) > 0 and max(sizes) <= LONGEST_AXIS and n % K_MULTIPLE == 0
-            if not (one_weight and same_tokens and fits and part.w_dtype == E4M3):
+            sizes = math.prod(x.shape[:-1]), *types.b.shape[-2:]
+            fits = min(sizes) > 0 and max(sizes) <= LONGEST_AXIS and sizes[1] % K_MULTIPLE == 0
+            if not (one_weight and same_tokens and fits and _has_kernel(types.a, types.b)):
                 return False
         return True
 
@@ -66,7 +66,7 @@ class FusedGemm(Gemm, Composite):
         waves = math.ceil(math.prod(map(math.ceil, tiles)) / clusters)
         return math.prod(tiles) >= LEAST_FILL * waves * clusters
 
-    def with_operands(self, operands: Sequence[Any]) -> list[tuple[WeightGemm, list[Any]]]:
+    def with_operands(self, operands: Sequence[Any]) -> list[tuple[BlockwiseGemm, list[Any]]]:
         return [(p, [operands[at] for at in self.positions(i)]) for i, p in enumerate(self.parts)]
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
@@ -93,10 +93,16 @@ class FusedGemm(Gemm, Composite):
         def as_matrix(q: Quantized) -> Quantized:
             return padded(jax.tree.map(lambda a: a.reshape(1, -1, a.shape[-1]), q), 1, K_MULTIPLE)
 
-        arrays, layouts = list(operands), [(0,)] * len(operands)
+        arrays = list(operands)
+        layouts: list[tuple[int, ...]] = [(0,)] * len(operands)
         for i, (part, own) in enumerate(self.with_operands(operands)):
-            pair = as_matrix(Quantized(own[0], own[1], ROW)), as_matrix(part.weight(own))
+            problem = part.problem(*own)
+            pair = as_matrix(problem.a), as_matrix(problem.b)
             found = zip(self.positions(i), jax.tree.leaves(pair), layouts_of(*pair), strict=True)
             for at, array, layout in found:
                 arrays[at], layouts[at] = array, layout
         return arrays, layouts
+
+
+def _has_kernel(a: Quantized, b: Quantized) -> bool:
+    return a.block == ROW and b.values.dtype == E4M3 and (b.block == TILE or a.values.dtype == E4M3)

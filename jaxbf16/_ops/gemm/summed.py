@@ -1,4 +1,4 @@
-"""The sum of several products with weights: the one dx of an input that they share."""
+"""The sum of several products: the dx of an input that they share, or a dw over chunks."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxbf16._core.dtypes import F32, Shaped
+from jaxbf16._core.quantized import blocking_code
 from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Output, Result
 from jaxbf16._sharding.plan import Signature
@@ -47,4 +48,5 @@ class SummedGemm(FusedGemm):
         [(shape, dtype)], (arrays, layouts) = self.results(*operands), self.matrices(operands)
         out = jax.ShapeDtypeStruct((1, math.prod(shape[:-1]), shape[-1]), dtype)
         call = jax.ffi.ffi_call("jaxbf16_summed_gemm", out, input_layouts=layouts)
-        return [call(*arrays).reshape(shape)]
+        block = jax.eval_shape(self.parts[0].problem, *operands[:4]).b.block
+        return [call(*arrays, w_blocking=blocking_code(block)).reshape(shape)]

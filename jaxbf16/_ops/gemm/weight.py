@@ -51,7 +51,7 @@ class WeightGemm(BlockwiseGemm):
     def factors(self, *operands: jax.Array) -> list[Factor]:
         x, w = (
             operands[0],
-            stored_factor("w", len(operands) - 1, self.backend, lambda: self.weight(operands)),
+            stored_factor("w", len(operands) - 1, self.backend, lambda: self._weight(operands)),
         )
         if quantizer := self.quantizer:
             return [Factor("x", 0, lambda: measure(quantizer, x)[0]), w]
@@ -59,7 +59,7 @@ class WeightGemm(BlockwiseGemm):
 
     def problem(self, *operands: jax.Array) -> Problem:
         values, scales = self.quantizer(operands[0]) if self.quantizer else operands[:2]
-        w = self.weight(operands)
+        w = self._weight(operands)
         # The weight broadcasts over all token axes but the last.
         batch_ndim = len(w.shape) - 2
         tokens = range(batch_ndim, batch_ndim + self.token_ndim - 1)
@@ -70,7 +70,7 @@ class WeightGemm(BlockwiseGemm):
         if not (self.quantizer and (tokens := self._few_tokens(operands))):
             return super().cuda(*operands)
         x = operands[0]
-        w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), self.weight(operands))
+        w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), self._weight(operands))
         stacked = x.reshape(-1, tokens, x.shape[-1])
         y = sm90.quantize_and_multiply(self.quantizer, stacked, w, self.output.dtype)
         return [y.reshape(*x.shape[:-1], -1)]
@@ -89,7 +89,7 @@ class WeightGemm(BlockwiseGemm):
         one_x_for_each_w = x.shape[:ndim] == batch[:ndim] and scales.shape[:-2] == batch
         return tokens if one_x_for_each_w and tokens <= FEW_ROWS else None
 
-    def weight(self, operands: Sequence[jax.Array]) -> Quantized:
+    def _weight(self, operands: Sequence[jax.Array]) -> Quantized:
         """w as `[*batch, N, K]`."""
         w = Quantized(operands[-2].view(self.w_dtype), operands[-1], TILE)
         return w.mT if self.swapped else w

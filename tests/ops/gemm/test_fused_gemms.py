@@ -23,6 +23,7 @@ from reference import (
 )
 
 from jaxbf16 import Quantized, Recipe, fp8_gemm, swiglu
+from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
 from jaxbf16._ops.gemm.summed import SummedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
@@ -65,6 +66,15 @@ def test_a_sum_of_products_is_rounded_once(terms, fp8, dtype, m, n, k, kernel_ba
         for own in (k, 48, 2 * k)[:terms]
     ]
     op = SummedGemm(kernel_backend, Output(dtype), (part(kernel_backend, F32),) * terms)
+    assert_close(*run(op, pairs), sum(decode(a) @ decode(b).T for a, b in pairs))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_sum_with_both_operands_in_row_blocks(dtype, m, n, k, kernel_backend, rng):
+    pairs = [[random_quantized(rng, (rows, own), ROW) for rows in (m, n)] for own in (k, 640)]
+    parts = (Fp8Gemm(kernel_backend, Output(F32), (ROW, ROW)),) * 2
+    op = SummedGemm(kernel_backend, Output(dtype), parts)
     assert_close(*run(op, pairs), sum(decode(a) @ decode(b).T for a, b in pairs))
 
 

@@ -25,6 +25,7 @@ cudaError_t LaunchGrouped(const Problem& problem, const Plan& plan, cudaStream_t
 // blocks of e4m3, and rows of the result that are aligned to 16 bytes.
 
 // Adds up to kMaxTerms products in the accumulators. They differ in their operands and K alone.
+// If lhs is in e4m3, rhs may be in 1x128 blocks too.
 cudaError_t LaunchSum(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream);
 
 // Quantizes `silu(gate) * up`, of two products with one lhs in e4m3. It also stores those in bf16,

@@ -6,10 +6,10 @@ namespace {
 
 constexpr DType kE4M3 = DType::kE4M3;
 
-template <EpilogueKind kEpilogue, OperandKind kOperands, typename Functor, DType kTypeA = kE4M3>
-using WideParams =
-    KernelParams<KernelConfig<kTile128x256, kTypeA, kE4M3, kEpilogue, kOperands, Functor>,
-                 DenseTileScheduler>;
+template <EpilogueKind kEpilogue, OperandKind kOperands, typename Functor, DType kTypeA = kE4M3,
+          int kTile = kTile128x256>
+using WideParams = KernelParams<KernelConfig<kTile, kTypeA, kE4M3, kEpilogue, kOperands, Functor>,
+                                DenseTileScheduler>;
 
 // Adds the rhs of `p` as a further part of B, of which each CTA of a cluster loads 128 rows.
 template <typename Params>
@@ -18,7 +18,7 @@ cudaError_t AddPartOfB(Params& params, int part, const Problem& p) {
   return MakeOperandMaps(params.b_maps[part], p.rhs, p, p.n, kBlock);
 }
 
-template <EpilogueKind kEpilogue, DType kTypeA>
+template <EpilogueKind kEpilogue, DType kTypeA, int kTile = kTile128x256>
 cudaError_t LaunchSumAs(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream) {
   // The consumers see one long K, in which each term has whole blocks.
   Problem whole = terms[0];
@@ -26,7 +26,7 @@ cudaError_t LaunchSumAs(const std::vector<Problem>& terms, int num_sms, cudaStre
   for (const Problem& term : terms) whole.k += CeilDiv(term.k, kBlock) * kBlock;
   const Plan plan = WidePlan(whole, num_sms);
 
-  WideParams<kEpilogue, OperandKind::kSummed, NoFunctor, kTypeA> params{};
+  WideParams<kEpilogue, OperandKind::kSummed, NoFunctor, kTypeA, kTile> params{};
   RETURN_IF_FAILED(MakeKernelParams(terms[0], plan, params));
   params.scheduler = DenseTileScheduler(plan, whole);
   for (size_t i = 1; i < terms.size(); ++i) {
@@ -41,10 +41,13 @@ cudaError_t LaunchSumAs(const std::vector<Problem>& terms, int num_sms, cudaStre
 }  // namespace
 
 cudaError_t LaunchSum(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream) {
-  const auto launch = terms[0].lhs.type != kE4M3 ? LaunchSumAs<EpilogueKind::kUnfused, DType::kE5M2>
-                      : terms[0].out.type != DType::kBf16
-                          ? LaunchSumAs<EpilogueKind::kUnfused, kE4M3>
-                          : LaunchSumAs<EpilogueKind::kBf16Only, kE4M3>;
+  constexpr EpilogueKind kUnfused = EpilogueKind::kUnfused;
+  const Problem& p = terms[0];
+  const auto launch = p.rhs.blocking == Blocking::kRow
+                          ? LaunchSumAs<kUnfused, kE4M3, kTile128x256ColumnScales>
+                      : p.lhs.type != kE4M3        ? LaunchSumAs<kUnfused, DType::kE5M2>
+                      : p.out.type != DType::kBf16 ? LaunchSumAs<kUnfused, kE4M3>
+                                                   : LaunchSumAs<EpilogueKind::kBf16Only, kE4M3>;
   return launch(terms, num_sms, stream);
 }
 

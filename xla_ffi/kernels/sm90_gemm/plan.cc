@@ -131,7 +131,8 @@ Plan WithDenseGrid(const Problem& p, Plan plan, int num_sms) {
 }  // namespace
 
 Plan WidePlan(const Problem& problem, int num_sms) {
-  return WithDenseGrid(problem, {.tile = kTile128x256, .multicast = true, .splits = 1}, num_sms);
+  const int tile = problem.rhs.blocking == Blocking::kRow ? kTile128x256ColumnScales : kTile128x256;
+  return WithDenseGrid(problem, {.tile = tile, .multicast = true, .splits = 1}, num_sms);
 }
 
 Plan ChoosePlan(const Problem& problem, int num_sms) {

@@ -51,7 +51,7 @@ constexpr int FindTileConfig(int m, int n, bool column_scales) {
   }
 }
 
-// Grouped GEMMs are compiled for these tiles only, and fused ones for the first.
+// Grouped GEMMs are compiled for these tiles only, and fused ones for the 128x256 tiles.
 inline constexpr int kTile128x256 = FindTileConfig(128, 256, false);
 inline constexpr int kTile128x128 = FindTileConfig(128, 128, false);
 inline constexpr int kTile64x64 = FindTileConfig(64, 64, false);
