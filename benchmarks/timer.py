@@ -22,6 +22,7 @@ class Contender:
         work: The FLOPs or bytes of one run.
         wait: Waits for the end of a launch, given what it returned.
         memory: The bytes of a launch's arguments, results and temporaries, if it is compiled.
+        fills_queue: Whether a launch has so many kernels that it may wait for the device itself.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Contender:
     runs: int = 1
     wait: Callable[[Any], Any] = jax.block_until_ready
     memory: int | None = None
+    fills_queue: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +41,16 @@ class Timing:
 
 
 def seconds_per_launch(contender: Contender, launches: int) -> float:
-    """From the end of one launch to the end of a later one, with the device's queue never empty."""
-    first, last = contender.launch(), contender.launch()
+    """From the end of one launch to the end of a later one, with the device's queue never empty.
+
+    A launch that fills the queue returns when it is partly done, so the clock starts before it.
+    """
+    first = contender.launch()
+    last = None if contender.fills_queue else contender.launch()
     contender.wait(first)
     start = time.perf_counter()
+    if contender.fills_queue:
+        last = contender.launch()
     for _ in range(launches - 1):
         last = contender.launch()
     contender.wait(last)
@@ -53,7 +61,7 @@ def launches_in(contender: Contender, seconds: float) -> int:
     seconds_per_launch(contender, 1)  # Compiles.
     per_launch, start = seconds_per_launch(contender, 3), time.perf_counter()
     launched = contender.launch()
-    if (share := (time.perf_counter() - start) / per_launch) > 0.8:
+    if (share := (time.perf_counter() - start) / per_launch) > 0.8 and not contender.fills_queue:
         print(f"Distrust {contender.name}: the host takes {share:.0%} of a launch's time")
     contender.wait(launched)
     return max(1, round(seconds / per_launch))

@@ -102,7 +102,9 @@ def main() -> None:
         return torch.cuda.current_stream().record_event()
 
     seconds = float(sys.argv[1])
-    contender = timer.Contender("torchao", step, 0, wait=torch.cuda.Event.synchronize)
+    contender = timer.Contender(
+        "torchao", step, 0, wait=torch.cuda.Event.synchronize, fills_queue=True
+    )
     [timing] = timer.time_sustained([contender], seconds, seconds / 2)
     print(json.dumps([timing.seconds, timing.error, torch.cuda.max_memory_allocated()]))
 

@@ -62,7 +62,8 @@ def take_turns(
             state[:], value = compiled(*state, tokens)
             return value
 
-        return Contender(name, launch, BATCH * length * 1e12, memory=peak_memory(compiled))
+        work = BATCH * length * 1e12
+        return Contender(name, launch, work, memory=peak_memory(compiled), fills_queue=True)
 
     return [contender(name, loss) for name, loss in WAYS.items()]
 

@@ -66,19 +66,21 @@ def run_kernels():
 
 
 def sanitize(tools):
-    # Each array gets an allocation of its own, so that a read past its end shows.
-    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    options = [
-        "--error-exitcode=1",
-        "--report-api-errors=no",
-        sys.executable,
-        __file__,
-        "--kernels",
-    ]
-    runs = [
-        subprocess.Popen(["compute-sanitizer", f"--tool={tool}", *options], env=environment)
-        for tool in tools
-    ]
+    # Each array gets an allocation of its own, so that a read past its end shows. XLA's autotuner
+    # would read memory that nothing has written.
+    settings = {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+        "XLA_FLAGS": "--xla_gpu_autotune_level=0",
+    }
+
+    def start(tool):
+        options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+        # initcheck must see the writes of XLA's kernels too.
+        options += ["--kernel-name=kns=jaxbf16"] * (tool != "initcheck")
+        command = ["compute-sanitizer", *options, sys.executable, __file__, "--kernels"]
+        return subprocess.Popen(command, env=os.environ | settings)
+
+    runs = list(map(start, tools))
     codes = [run.wait() for run in runs]
     for tool, code in zip(tools, codes, strict=True):
         print(f"{tool}: {'FAILED' if code else 'clean'}")

@@ -32,6 +32,19 @@ def test_contenders_take_turns_and_are_timed_by_the_run(monkeypatch):
     assert queued[-18:] in (slow + fast + fast + slow, fast + slow + slow + fast)
 
 
+def test_a_launch_that_waits_for_the_device_is_timed_whole(monkeypatch):
+    queued, now = [], [0]
+
+    def launch():
+        queued.append(100)
+        now.append(max(now[-1], sum(queued) - 30))  # The queue holds 30 ms of work.
+        return sum(queued)
+
+    monkeypatch.setattr(timer.time, "perf_counter", lambda: max(now) / 1000)
+    contender = timer.Contender("", launch, 1, wait=now.append, fills_queue=True)
+    assert timer.seconds_per_launch(contender, 4) == pytest.approx(0.1)
+
+
 def test_each_burst_follows_a_rest_and_is_timed_by_the_run(monkeypatch):
     queued, finished, rests = [], [0], []
 

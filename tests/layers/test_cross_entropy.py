@@ -18,8 +18,9 @@ BOUND = {False: 5e-3, True: 3e-2}
 
 
 def operands(rng, tokens=(3, 100), k=96, classes=300, dtype=BF16, spread=3.0):
-    x = rng.standard_normal((*tokens, k)).astype(dtype)
-    w = (rng.standard_normal((k, classes)) * spread * k**-0.5).astype(F32)
+    """They are exact in bf16, for XLA may skip that rounding in a small product."""
+    x = rng.standard_normal((*tokens, k)).astype(BF16).astype(dtype)
+    w = (rng.standard_normal((k, classes)) * spread * k**-0.5).astype(BF16).astype(F32)
     return x, w, rng.integers(-classes // 8, classes, tokens, np.int32)
 
 

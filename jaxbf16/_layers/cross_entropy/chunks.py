@@ -55,6 +55,10 @@ class Chunk(NamedTuple):
     coefficients: jax.Array
 
 
+Step = Callable[[Chunk], tuple[jax.Array, Operands]]  # It gives the chunk's losses first.
+Dx = Callable[[Any], list[jax.Array]]  # It takes `Operands.for_dx`, and gives dx or nothing.
+
+
 @dataclasses.dataclass(frozen=True)
 class ChunkedCrossEntropy(Gemm, Composite):
     """Takes `x[*batch, *tokens, K]`, labels, coefficients, `arange(V)`, and the leaves of w.
@@ -183,17 +187,20 @@ class ChunkedCrossEntropy(Gemm, Composite):
             losses, gradient = self._softmax(shards, logits, chunk)
             return losses, head.operands(chunk.x, logits, gradient) if self.needed.any else None
 
-        def with_dx(losses: jax.Array, own: Any) -> list[jax.Array]:
-            dtype = self.needed.dx
-            return [losses] if dtype is None else [losses, head.dx(own.for_dx, dtype)]
+        def dx(dy: Any) -> list[jax.Array]:
+            return [] if self.needed.dx is None else [head.dx(dy, self.needed.dx)]
+
+        def without_dw(chunk: Chunk) -> list[jax.Array]:
+            losses, own = step(chunk)
+            return [losses, *dx(own and own.for_dx)]
 
         if self.needed.dw is None:
-            of_tokens, dw = lax.map(lambda chunk: with_dx(*step(chunk)), chunks), []
+            of_tokens, dw = _flattened(lax.map(without_dw, chunks)), []
         else:
-            of_tokens, padded = _with_dw(step, with_dx, chunks, head.dw, self.needed.dw)
+            of_tokens, padded = _with_dw(step, dx, chunks, head.dw, self.needed.dw)
             rows, columns = self.weight.unflatten(operands[4:]).shape
             dw = [padded[:rows, :columns]]
-        return [lax.collapse(y, 0, 2)[: operands[1].size] for y in of_tokens] + dw
+        return [y[: operands[1].size] for y in of_tokens] + dw
 
     def _head(self, leaves: Sequence[jax.Array]) -> Head:
         w = self.weight.unflatten(leaves)
@@ -240,43 +247,50 @@ class ChunkedCrossEntropy(Gemm, Composite):
         return (losses + self.z_loss * log_normalizer**2 if self.z_loss else losses), gradient
 
 
+def _flattened(stacks: Sequence[jax.Array]) -> list[jax.Array]:
+    return [lax.collapse(stack, 0, 2) for stack in stacks]
+
+
+def _joined(parts: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
+    return list(map(jnp.concatenate, zip(*parts, strict=True)))
+
+
 def _with_dw(
-    step: Callable[[Chunk], tuple[jax.Array, Operands]],
-    with_dx: Callable[[jax.Array, Operands], Any],
-    chunks: Chunk,
-    way: WeightGradient,
-    dtype: DType,
-) -> tuple[Any, jax.Array]:
-    """Stacks what `with_dx` makes of each step's results, and gives dw.
+    step: Step, dx: Dx, chunks: Chunk, way: WeightGradient, dtype: DType
+) -> tuple[list[jax.Array], jax.Array]:
+    """The losses and any dx of all the tokens, and dw."""
+    if len(chunks.x) == 1 or way.can_hold(*chunks.x.shape):
+        of_tokens, dw = _holding_all(step, dx, chunks, way, dtype)
+    else:
+        # The first chunk makes dw, which spares a pass that would fill it with zeros.
+        first, dw = _holding_all(step, dx, jax.tree.map(lambda x: x[:1], chunks), way, F32)
+        first, dw, chunks = lax.optimization_barrier((first, dw, chunks))
 
-    The barriers keep XLA from starting a chunk while it holds another's logits, and from putting
-    off the last GEMM, which would hold its operands for much longer.
-    """
-    count, held, results = len(chunks.x), None, []
-    holds_all = count == 1 or way.can_hold(*chunks.x.shape)
-    for i in range(count if holds_all else 1):
-        losses, operands = step(jax.tree.map(operator.itemgetter(i), chunks))
-        held = lax.optimization_barrier(
-            way.hold(held, operands.for_dw, i, count if holds_all else 1)
-        )
-        if operands.for_dx is operands.for_dw[1]:  # If dx reads it there too, it is stored once.
-            operands = operands._replace(for_dx=held[1][i])
-        own, held, chunks = lax.optimization_barrier((with_dx(losses, operands), held, chunks))
-        results.append(jax.tree.map(lambda y: y[None], own))
-    # The first chunk makes dw, which spares a pass that would fill it with zeros.
-    dw = way.product(held, dtype if holds_all else F32)
+        def add(before: jax.Array, chunk: Chunk) -> tuple[jax.Array, list[jax.Array]]:
+            losses, (for_dx, for_dw) = step(chunk)
+            return way.product(way.hold(None, for_dw, 0, 1), F32, before), [losses, *dx(for_dx)]
 
-    def add(before: jax.Array, chunk: Chunk) -> tuple[jax.Array, Any]:
-        losses, operands = step(chunk)
-        dw = way.product(way.hold(None, operands.for_dw, 0, 1), F32, before)
-        return dw, with_dx(losses, operands)
-
-    if not holds_all:
-        dw, chunks = lax.optimization_barrier((dw, chunks))
         dw, others = lax.scan(add, dw, jax.tree.map(lambda x: x[1:], chunks))
-        results.append(others)
-    stacked = jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
-    return lax.optimization_barrier((stacked, dw.astype(dtype)))
+        of_tokens = _joined([first, _flattened(others)])
+    # XLA could put off the last GEMM, and so hold its operands for much longer.
+    return lax.optimization_barrier((of_tokens, dw.astype(dtype)))
+
+
+def _holding_all(
+    step: Step, dx: Dx, chunks: Chunk, way: WeightGradient, dtype: DType
+) -> tuple[list[jax.Array], jax.Array]:
+    count, results = len(chunks.x), []
+    held: Any = None
+    for i in range(count):
+        losses, (for_dx, for_dw) = step(jax.tree.map(operator.itemgetter(i), chunks))
+        # If the same gradient serves dx, that is one GEMM over all the chunks too.
+        dx_waits = for_dx is for_dw[1]
+        own, held = [losses, *([] if dx_waits else dx(for_dx))], way.hold(held, for_dw, i, count)
+        # XLA could start the next chunk while it holds this one's logits.
+        own, held, chunks = lax.optimization_barrier((own, held, chunks))
+        results.append(own)
+    late = dx(_flattened(held)[1]) if dx_waits else []
+    return _joined(results) + late, way.product(held, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

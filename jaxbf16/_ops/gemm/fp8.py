@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array, check_dtype, check_positive_int, product_shape
-from jaxbf16._core.dtypes import FLOATS, Shaped
+from jaxbf16._core.dtypes import E4M3, FLOATS, NARROW, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_quantized
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
@@ -23,6 +23,7 @@ from jaxbf16._runtime.backends import Backend, check_backend, multiprocessor_cou
 from jaxbf16._sharding.plan import Plan, Signature
 
 FEW_ROWS = 128  # Up to here, a product costs about as much as reading b.
+WIDE_TILE_WAVES = 4  # From here our kernel takes the tile that has the epilogue functors.
 LONG_K = 4096  # From here, adding to the result costs little beside the product.
 
 
@@ -141,7 +142,9 @@ def _ours_is_faster(stacked: Problem) -> bool:
     if epilogue.accumulate is not None:
         return False
     if epilogue.bias is not None or epilogue.gelu:
-        return waves <= 0.5
+        in_e4m3 = a.values.dtype == b.values.dtype == E4M3
+        has_functor = in_e4m3 and b.block == TILE and epilogue.dtype in NARROW
+        return waves <= 0.5 or (has_functor and waves >= WIDE_TILE_WAVES)
     # Where its 128x128 tiles nearly fill one wave or two, cuBLASLt starts and ends sooner.
     return not (0.5 < waves <= 1 or 1.5 < waves <= 2)
 

@@ -255,6 +255,15 @@ def test_auto_chooses_by_shape(shape, b_block, ours):
 
 
 @pytest.mark.parametrize(
+    ("m", "dtype", "ours"), [(4096, BF16, True), (4096, F32, False), (1024, BF16, False)]
+)
+def test_auto_takes_our_epilogue_where_it_is_a_functor(m, dtype, ours):
+    product = functools.partial(fp8_gemm, out_dtype=dtype, activation="gelu")
+    text = lowered_for_cuda(product, abstract((m, 512), ROW), abstract((4096, 512), TILE))
+    assert len(custom_calls(text, "fp8_gemm_cuda")) == ours
+
+
+@pytest.mark.parametrize(
     ("examples", "backend", "fused"),
     [(1, "auto", True), (32, "cuda", True), (33, "auto", False), (1, "cublaslt", False)],
 )
