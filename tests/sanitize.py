@@ -75,6 +75,7 @@ def sanitize(tools):
 
     def start(tool):
         options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+        options += ["--target-processes=application-only"]  # Or else the tool crashes under JAX.
         # initcheck must see the writes of XLA's kernels too.
         options += ["--kernel-name=kns=jaxbf16"] * (tool != "initcheck")
         command = ["compute-sanitizer", *options, sys.executable, __file__, "--kernels"]

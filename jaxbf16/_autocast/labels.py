@@ -13,6 +13,7 @@ from jax import lax
 from jaxbf16._autocast import needs
 from jaxbf16._core.dtypes import FLOATS
 from jaxbf16._runtime.compat import Eqn
+from jaxbf16._sharding.specs import mesh_of_types
 from jaxbf16._tracing.rebinding import bind
 
 
@@ -24,7 +25,7 @@ def picks_one_class(gather: Eqn) -> bool:
     numbers = gather.params["dimension_numbers"]
     of_tokens = [axis for axis, size in enumerate(logits.shape[:-1]) if size != 1]
     return (
-        not logits.sharding.mesh.explicit_axes
+        not mesh_of_types(logits, indices).explicit_axes
         and tuple(numbers.start_index_map) == (logits.ndim - 1,)
         and set(gather.params["slice_sizes"]) == {1}
         and [axis for axis in numbers.operand_batching_dims if axis in of_tokens] == of_tokens
@@ -43,10 +44,12 @@ def pick(gather: Eqn, logits: jax.Array, indices: jax.Array) -> jax.Array:
 
     @picked.defjvp
     def moved(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        result, labels = picked(*primals), primals[1].astype(int).reshape(*shape[:-1], 1)
-        if gather.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        result, labels = picked(*primals), primals[1].reshape(*shape[:-1], 1)
+        labels = labels if labels.dtype.itemsize >= 4 else labels.astype(jnp.int32)
+        # In the other modes, an index that is out of range gets no gradient.
+        if gather.params["mode"] == lax.GatherScatterMode.CLIP:
             labels = labels.clip(0, shape[-1] - 1)
-        is_label = lax.broadcasted_iota(int, shape, len(shape) - 1) == labels
+        is_label = lax.broadcasted_iota(labels.dtype, shape, len(shape) - 1) == labels
         return result, jnp.where(is_label, tangents[0], 0).sum(-1).reshape(result.shape)
 
     return picked(logits, indices)

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import Literal
+from jax.sharding import Sharding
 
 from jaxbf16._core.dtypes import FLOATS
 from jaxbf16._runtime import compat
@@ -82,11 +83,13 @@ def find(jaxpr: Jaxpr) -> Patterns:
 
 
 def _find(jaxpr: Jaxpr) -> Patterns:
-    made_by = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
-    movable = _made_from_inputs(jaxpr)
+    reads = Counter(variables([*(v for eqn in jaxpr.eqns for v in eqn.invars), *jaxpr.outvars]))
+    eqns = [_unwrapped(eqn, reads) for eqn in jaxpr.eqns]
+    made_by = {v: eqn for eqn in eqns for v in eqn.outvars}
+    movable = _made_from_inputs(jaxpr, eqns)
     uses = [
         use
-        for eqn in jaxpr.eqns
+        for eqn in eqns
         if eqn.primitive.name == "dot_general" and len(variables(eqn.invars)) == 2
         for use in (Use(eqn, 0), Use(eqn, 1))
         if use.w in movable
@@ -95,7 +98,6 @@ def _find(jaxpr: Jaxpr) -> Patterns:
     for use in uses:
         alike.setdefault((_identity(use.x, made_by), use.axes), []).append(use)
 
-    reads = Counter(variables([*(v for eqn in jaxpr.eqns for v in eqn.invars), *jaxpr.outvars]))
     gated = {own.gate.result: own for use in uses for own in _gated(use, uses, made_by, reads)}
     shared, taken = {}, set[Atom]()
     for group in alike.values():
@@ -105,13 +107,26 @@ def _find(jaxpr: Jaxpr) -> Patterns:
             found = (gated[use.result] for use in group if use.result in gated)
             mlp = next((own for own in found if own.up in group and own.gate in group), None)
             shared[group[0].result] = Shared(group, mlp)
-    return Patterns(_weights_first(jaxpr.eqns, shared, made_by), shared)
+    return Patterns(_weights_first(eqns, shared, made_by), shared)
 
 
-def _made_from_inputs(jaxpr: Jaxpr) -> set[Atom]:
+def _unwrapped(eqn: Eqn, reads: Counter[Atom]) -> Eqn:
+    """The product itself, in place of a `jit` that holds nothing else, as Haliax traces it."""
+    if eqn.primitive.name != "jit" or len((body := compat.opened(compat.body_of(eqn))).eqns) != 1:
+        return eqn
+    [inner], shardings = body.eqns, (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    if inner.primitive.name != "dot_general" or any(isinstance(s, Sharding) for s in shardings):
+        return eqn
+    used = [(v, own) for v, own in zip(eqn.outvars, body.outvars, strict=True) if reads[v]]
+    if inner.invars != body.invars or [own for _, own in used] != inner.outvars:
+        return eqn
+    return inner.replace(invars=eqn.invars, outvars=[used[0][0]], source_info=eqn.source_info)
+
+
+def _made_from_inputs(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> set[Atom]:
     """The variables that may be weights, and whose equations can run at any time."""
     found = {*jaxpr.constvars, *jaxpr.invars}
-    for eqn in jaxpr.eqns:
+    for eqn in eqns:
         if eqn.primitive.name in MOVABLE and found.issuperset(variables(eqn.invars)):
             found.update(eqn.outvars)
     return found

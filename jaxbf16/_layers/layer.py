@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +41,13 @@ class Layer(abc.ABC):
 
     Attributes:
         weight_ndim: How many axes a weight has after its batch axes.
+        skips_zeros: Whether `backward` takes None for a cotangent that is known to be zero.
         output: The dtype and the sharding of the first result.
     """
 
     name: ClassVar[str]
     weight_ndim: ClassVar[int] = 2
+    skips_zeros: ClassVar[bool] = False
     primitive: ClassVar[Primitive]
 
     recipe: Recipe
@@ -76,6 +78,10 @@ class Layer(abc.ABC):
 
     def with_outputs(self, change: Callable[[Output], Output]) -> Self:
         return dataclasses.replace(self, output=change(self.output))
+
+    def split(self, marked: Sequence[bool]) -> "list[Piece]":
+        """Smaller layers, if its results do not all depend on the weights that are `marked`."""
+        return []
 
     # Each subclass names its own operands, and only `Any` lets the type checker accept that.
 
@@ -110,6 +116,14 @@ class Layer(abc.ABC):
         )
 
 
+class Piece(NamedTuple):
+    """A layer that gives some of another's results, from some of its operands."""
+
+    layer: Layer
+    operands: Sequence[int]
+    results: Sequence[int]
+
+
 def saveable(primitive: Primitive, *avals: ShapedArray, **params: Any) -> bool:
     """A `jax.checkpoint` policy that keeps the results of our products, so that each runs once.
 
@@ -142,6 +156,23 @@ def _has_gradient(leaf: jax.Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype not in FP8S
 
 
+def _piece_by_piece(
+    rule: Callable[..., tuple[Sequence[Any], Sequence[Any]]],
+    pieces: Sequence[Piece],
+    structure: PyTreeDef,
+    *of_leaves: Sequence[Any],
+) -> tuple[list[Any], list[Any]]:
+    """Runs a primitive's rule, which takes lists for the leaves and gives two for the results."""
+    positions = structure.unflatten(range(structure.num_leaves))
+    found: dict[int, tuple[Any, Any]] = {}
+    for piece in pieces:
+        leaves, own = jax.tree.flatten(tuple(positions[i] for i in piece.operands))
+        arguments = ([items[i] for i in leaves] for items in of_leaves)
+        pairs = zip(*rule(*arguments, layer=piece.layer, structure=own), strict=True)
+        found |= dict(zip(piece.results, pairs, strict=True))
+    return [found[i][0] for i in sorted(found)], [found[i][1] for i in sorted(found)]
+
+
 def _abstract_eval(*leaves: ShapedArray, **params: Any) -> Sequence[jax.core.AbstractValue]:
     return jax.make_jaxpr(functools.partial(evaluate, **params))(*leaves).out_avals
 
@@ -164,6 +195,12 @@ def _batch(
     if all(axis is None for axis in axes):
         results = layer.primitive.bind(*leaves, layer=layer, structure=structure)
         return results, [None] * len(results)
+
+    mapped = structure.unflatten([axis is not None for axis in axes])
+    if pieces := layer.split([any(jax.tree.leaves(operand)) for operand in mapped]):
+        return _piece_by_piece(
+            functools.partial(_batch, axis_data), pieces, structure, leaves, axes
+        )
 
     in_weight = [
         position in layer.weight_positions
@@ -202,12 +239,17 @@ def _jvp(
     perturbed = [
         _has_gradient(primals[i]) and not isinstance(tangents[i], ad.Zero) for i in first_leaves
     ]
+    # Every result moves with the activation.
+    if not perturbed[layer.weight_positions[0] - 1] and (pieces := layer.split(perturbed)):
+        return _piece_by_piece(_jvp, pieces, structure, primals, tangents)
+    if not any(perturbed):
+        results = layer.primitive.bind(*primals, layer=layer, structure=structure)
+        return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+
     operands = [first_order_only(layer.name, x) for x in structure.unflatten(primals)]
     with layer_scope(layer.name):
         results, residuals = layer.forward(perturbed, *operands)
     result_types = tuple(jax.typeof(y).to_tangent_aval() for y in results)
-    if not any(perturbed):
-        return results, list(map(ad.Zero, result_types))
 
     watched = [i for i in layer.weight_positions if perturbed[i] and monitoring.value]
     anchors = {i: lax.stop_gradient(primals[first_leaves[i]]).sum() for i in watched}

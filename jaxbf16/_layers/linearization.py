@@ -27,6 +27,9 @@ class Differentiable(Protocol):
     @property
     def name(self) -> str: ...
 
+    @property
+    def skips_zeros(self) -> bool: ...
+
     def backward(
         self, residuals: Any, cotangents: Sequence[jax.Array], types: Sequence[ShapedArray]
     ) -> Sequence[jax.Array | None]: ...
@@ -74,7 +77,12 @@ def _transpose(
     residuals, anchors = of.kept.unflatten(kept)
     with layer_scope(of.layer.name, backward=True):
         # An eager pullback hands on a NumPy cotangent as it is.
-        dys = [jnp.asarray(ad.instantiate_zeros(dy)) for dy in cotangents]
+        dys: list[Any] = [
+            None
+            if of.layer.skips_zeros and isinstance(dy, ad.Zero)
+            else jnp.asarray(ad.instantiate_zeros(dy))
+            for dy in cotangents
+        ]
         gradients = list(of.layer.backward(residuals, dys, of.types))
         for i, anchor in anchors.items():
             gradients[i], _ = lax.optimization_barrier((gradients[i], anchor))

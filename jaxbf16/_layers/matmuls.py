@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 
 from jaxbf16._core.dtypes import F32, FP8S
 from jaxbf16._core.quantized import ROW, Quantized
-from jaxbf16._layers.layer import Layer
+from jaxbf16._layers.layer import Layer, Piece
 from jaxbf16._layers.matmul import Matmul, Operand, Residuals, TokenBlocks
 from jaxbf16._layers.recipe import quantizer
 from jaxbf16._layers.weights import GemmWeight, Weight
@@ -32,27 +32,40 @@ class Matmuls(Layer):
     """Takes x, and a weight for each of `parts`. Those have the layer's own recipe.
 
     Attributes:
-        later_weights: How many an enclosing layer has after these.
+        places: Those of its weights, for `weights_scope`. It may be a piece of another layer.
     """
 
     name = "matmuls"
+    skips_zeros = True  # A product that is not used must not reach dx, for its weight may be NaN.
 
     parts: tuple[Matmul, ...]
-    later_weights: int = 0
+    places: tuple[int, ...]
 
     @classmethod
-    def of(cls, parts: Sequence[Matmul], later_weights: int = 0) -> Self:
-        return cls(parts[0].recipe, parts[0].output, tuple(parts), later_weights)
+    def of(cls, parts: Sequence[Matmul], places: Sequence[int] = ()) -> Self:
+        places = places or range(-len(parts), 0)
+        return cls(parts[0].recipe, parts[0].output, tuple(parts), tuple(places))
 
     @property
     def weight_positions(self) -> tuple[int, ...]:
         return tuple(range(1, 1 + len(self.parts)))
 
     def with_outputs(self, change: Callable[[Output], Output]) -> Self:
-        return self.of([part.with_outputs(change) for part in self.parts], self.later_weights)
+        return self.of([part.with_outputs(change) for part in self.parts], self.places)
+
+    def split(self, marked: Sequence[bool]) -> list[Piece]:
+        groups = [[i for i, own in enumerate(marked[1:]) if own == side] for side in (True, False)]
+        return (
+            [Piece(self._only(g), [0, *(1 + i for i in g)], g) for g in groups]
+            if all(groups)
+            else []
+        )
+
+    def _only(self, group: Sequence[int]) -> Self:
+        return self.of([self.parts[i] for i in group], [self.places[i] for i in group])
 
     def scope(self, *parts: int) -> Any:
-        return weights_scope(*(i - len(self.parts) - self.later_weights for i in parts))
+        return weights_scope(*(self.places[i] for i in parts))
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, *weights: Weight
@@ -74,26 +87,33 @@ class Matmuls(Layer):
     def backward(
         self,
         residuals: SharedResiduals,
-        cotangents: Sequence[jax.Array],
+        cotangents: Sequence[jax.Array | None],
         types: Sequence[ShapedArray],
     ) -> list[jax.Array | None]:
         in_blocks, token_ndim = isinstance(residuals.x, TokenBlocks), self.token_ndim(types)
-        dys = [self.parts[0].prepare_dy(dy, in_blocks, token_ndim) for dy in cotangents]
+        prepare = self.parts[0].prepare_dy
+        dys = {
+            i: prepare(dy, in_blocks, token_ndim)
+            for i, dy in enumerate(cotangents)
+            if dy is not None
+        }
         return self.pull_back(residuals, dys, types)
 
     def pull_back(
-        self, residuals: SharedResiduals, dys: Sequence[Operand], types: Sequence[ShapedArray]
+        self, residuals: SharedResiduals, dys: dict[int, Operand], types: Sequence[ShapedArray]
     ) -> list[jax.Array | None]:
+        """dx and each dw. `dys` holds those of the parts whose results have a gradient."""
         (x, weights), (x_type, *w_types) = residuals, types
 
         def dw(i: int) -> jax.Array | None:
-            if x is None or w_types[i].dtype in FP8S:  # A stored weight gets no gradient.
+            # A stored weight gets no gradient.
+            if x is None or i not in dys or w_types[i].dtype in FP8S:
                 return None
             with self.scope(i):
                 return self.parts[i].dw(x, dys[i], x_type, w_types[i])
 
         dws = list(map(dw, range(len(self.parts))))
-        if weights[0] is None:
+        if weights[0] is None or not dys:
             return [None, *dws]
         terms = [self._dx(group, dys, weights, types) for group in self._groups(dys, weights)]
         if len(terms) == 1:
@@ -117,21 +137,21 @@ class Matmuls(Layer):
     def token_ndim(types: Sequence[ShapedArray]) -> int:
         return types[0].ndim - types[1].ndim + 1
 
-    def _groups(self, dys: Sequence[Operand], weights: Sequence[Any]) -> list[list[int]]:
+    def _groups(self, dys: dict[int, Operand], weights: Sequence[Any]) -> list[list[int]]:
         """The parts whose dx one GEMM can add up."""
         if self.recipe.dgrad == "bf16":
-            return [[i] for i in range(len(dys))]
+            return [[i] for i in dys]
         # Results of different widths may be sharded in different ways.
         on_mesh = is_partitioned(mesh_of(dys, weights))
         alike: dict[int, list[int]] = {}
-        for i, dy in enumerate(dys):
+        for i, dy in dys.items():
             alike.setdefault(dy.for_weight.shape[-1] if on_mesh else 0, []).append(i)
         return [g[i : i + MOST_TERMS] for g in alike.values() for i in range(0, len(g), MOST_TERMS)]
 
     def _dx(
         self,
         group: Sequence[int],
-        dys: Sequence[Operand],
+        dys: dict[int, Operand],
         weights: Sequence[Any],
         types: Sequence[ShapedArray],
     ) -> jax.Array:

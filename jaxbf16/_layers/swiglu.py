@@ -103,7 +103,8 @@ class Swiglu(Layer):
 
     def _first_two(self, dtype: DType) -> Matmuls:
         output = dataclasses.replace(self.output, dtype=dtype, spec=None)
-        return Matmuls.of([Matmul(self.recipe, output, own) for own in self.transposed[:2]], 1)
+        parts = [Matmul(self.recipe, output, own) for own in self.transposed[:2]]
+        return Matmuls.of(parts, places=(-3, -2))
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w_gate: Weight, w_up: Weight, w_down: Weight
@@ -141,7 +142,8 @@ class Swiglu(Layer):
         dh = down.dx(dy, residuals.of_down.w, h_type, down_type)
         dys, hidden = self._prepare_gradients(residuals, (*products, dh), token_ndim)
         d_down = None if hidden is None else down.dw(hidden, dy, h_type, down_type)
-        return [*first_two.pull_back(residuals.of_products, dys, types[:3]), d_down]
+        others = first_two.pull_back(residuals.of_products, dict(enumerate(dys)), types[:3])
+        return [*others, d_down]
 
     def jvp(
         self,

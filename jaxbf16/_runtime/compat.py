@@ -149,6 +149,8 @@ class Eqn(Protocol):
     ctx: core.JaxprEqnContext
     effects: core.Effects
 
+    def replace(self, **changes: Any) -> "Eqn": ...
+
 
 class Jaxpr(Protocol):
     """A traced program, with its constants as `consts` if it has any."""

@@ -60,11 +60,18 @@ def for_each_token(w, x):
     return jax.vmap(jax.vmap(one))(x)
 
 
+def in_calls(w, x):
+    """As Haliax traces it, with each product in a call that has a further result."""
+    linear = jax.jit(lambda x, w: (0, x @ w))
+    hidden = jax.nn.silu(linear(x, w["gate"] * 1.0)[1]) * linear(x, w["up"] * 1.0)[1]
+    return linear(hidden, w["down"] * 1.0)[1]
+
+
 def by_hand(w, x):
     return swiglu(x.astype(BF16), *map(w.get, NAMES)).astype(x.dtype)
 
 
-@pytest.mark.parametrize("model", [plain, with_casts, for_each_token])
+@pytest.mark.parametrize("model", [plain, with_casts, for_each_token, in_calls])
 def test_a_gated_mlp_becomes_swiglu(model, rng):
     args = mlp_operands(rng)
     assert ops_in(in_fp8(model), *args[:2])["swiglu"] == 1
@@ -169,6 +176,40 @@ def test_forward_mode_through_one_of_the_products(rng):
     assert not still.any()
 
 
+def two_products(w, x):
+    return x @ w[0], x @ w[1]
+
+
+def test_a_product_that_has_no_gradient_does_not_reach_dx(rng):
+    x, w = rng.standard_normal((2, 128, 128), F32)
+
+    def loss(x):
+        used, other = in_fp8(two_products)((w, w * np.nan), x)
+        return (used * jnp.isnan(jax.lax.stop_gradient(other)).astype(F32)).sum()
+
+    wanted = reference.linear(x, w, np.ones_like(x), Recipe())[1]
+    assert_close(jax.jit(jax.grad(loss))(x), wanted, 4e-3)
+
+
+def test_each_result_depends_on_its_own_weight_alone(rng):
+    x, first, second = rng.standard_normal((3, 128, 128), F32)
+
+    def model(own):
+        return in_fp8(two_products)((first, own), x)
+
+    shared, each = jax.jit(jax.vmap(model, out_axes=(None, 0)))(np.stack([first, -first]))
+    assert_close(-each[1], shared)
+
+    def loss(own):
+        fixed, moving = model(own)
+        return (
+            jax.lax.while_loop(lambda s: s < 1, lambda s: s + abs(fixed).max(), 0.0) * moving.sum()
+        )
+
+    wanted = reference.linear(x.astype(BF16), second, np.ones_like(x), Recipe())[2]
+    assert_close(jax.jit(jax.grad(loss))(second), wanted * abs(shared).max(), 6e-2)
+
+
 def test_monitor_names_each_weight_of_a_fused_layer(rng):
     w, x, _ = mlp_operands(rng)
     w = {name: own * F32.type(4**i) for i, (name, own) in enumerate(w.items())}
@@ -212,7 +253,7 @@ def test_a_weight_that_the_model_casts_is_quantized_from_float32(scanned, rng):
         assert_close(actual, wanted, 3e-3)
 
 
-@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("mode", ["fill", "clip", "promise_in_bounds"])
 def test_the_lookup_of_a_label_has_its_gradient_without_a_scatter(mode, rng):
     logits, scale = (
         rng.standard_normal((3, 1, 4, 1100), F32),

@@ -183,6 +183,12 @@ def test_a_mean_of_nothing_is_zero(tokens, rng):
     assert not any(np.any(f64(y)) for y in jax.tree.leaves(results))
 
 
+def test_a_number_can_be_the_weight(rng):
+    args = operands(rng, (3,))
+    whole, half = (linear_cross_entropy(*args, weights=w, reduction="sum") for w in (None, 0.5))
+    np.testing.assert_allclose(2 * half, whole)
+
+
 def test_labels_keep_their_upper_bits(rng):
     x, w, _ = operands(rng, (3,))
     losses = linear_cross_entropy(x, w, np.array([2**32 + 1, -(2**32), 1]), reduction="none")

@@ -15,6 +15,7 @@ from meshes import make_mesh
 from reference import BF16, assert_close
 
 from jaxbf16 import Recipe, matmul, psum
+from jaxbf16._runtime import compat
 
 # Its programs differ only in what their ops' parameters are.
 CACHED_SCRIPT = """
@@ -94,3 +95,15 @@ def test_export_under_shard_map_on_an_abstract_mesh(rng):
     )
     arrays = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip((x, w), specs, strict=True)]
     assert_close(np.asarray(jax.jit(exported.call)(*arrays)), expected)
+
+
+def test_a_transpose_is_known_through_casts_and_derivatives():
+    found = []
+
+    def loss(w):
+        found.extend(map(compat.is_transpose, (w.mT, w.T.astype(jnp.bfloat16), w, 2 * w.T)))
+        return w.sum()
+
+    for transformed in (loss, jax.grad(loss)):
+        jax.make_jaxpr(transformed)(jnp.ones((2, 3)))
+    assert found == [True, True, False, False] * 2

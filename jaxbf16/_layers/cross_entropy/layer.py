@@ -48,7 +48,8 @@ def linear_cross_entropy(
         w: `[K, V]`, in any of the forms that `matmul` takes. Under `jit`, `embedding.mT` costs no
             copy. If V is sharded, neither w nor the logits are gathered.
         labels: Integers `[...]`. A negative one is ignored, and one of V or more gives NaN.
-        weights: Multiplies each token's loss. It broadcasts to the shape of `labels`.
+        weights: Multiplies each token's loss. It broadcasts to the shape of `labels`. A weight of
+            zero does not hide a NaN, as a negative label does.
         reduction: "mean" divides the sum by the total weight of the labels that count, and gives 0
             if there is none. "sum" and "none" are the others.
         softcap: With a number c, the logits are `c * tanh(x @ w / c)`.
@@ -124,7 +125,9 @@ def _check_labels(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
 def _coefficients(weights: ArrayLike | None, counts: jax.Array) -> jax.Array:
     if weights is None:
         return counts.astype(F32)
-    array = check_array(f"{NAME}: weights", weights)
+    array = check_array(
+        f"{NAME}: weights", np.float32(weights) if isinstance(weights, int | float) else weights
+    )
     sizes = zip(array.shape[::-1], counts.shape[::-1], strict=False)
     if array.ndim > counts.ndim or any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(

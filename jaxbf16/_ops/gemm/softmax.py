@@ -84,6 +84,4 @@ class SoftmaxGemm(FusedGemm):
             input_layouts=layouts,
             output_layouts=[COLUMN_MAJOR, COLUMN_MAJOR, (0,), *[ROW_MAJOR] * self.keeps_terms],
         )(*arrays, classes=np.int64(self.classes), softcap=np.float32(self.softcap or 0))
-        shaped = [y.reshape(like.shape) for y, like in zip(outputs, results, strict=True)]
-        shaped[2] = jnp.where(operands[4] < 0, 0, shaped[2])  # The kernel does not write those.
-        return shaped
+        return [y.reshape(like.shape) for y, like in zip(outputs, results, strict=True)]

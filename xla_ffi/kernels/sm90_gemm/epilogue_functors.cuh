@@ -224,6 +224,7 @@ struct SoftmaxTerms : FunctorDefaults {
   template <int kRow>
   __device__ void WriteLabelLogit(const WideAccumulators& acc, const Fragment& at,
                                   int label) const {
+    if (label < 0 && at.left == 0 && at.Speaks(kRow)) softmax.label_logits[at.Row(kRow)] = 0;
     const uint32_t offset = uint32_t(label) - at.left - at.ColumnInTile(0);
     if (offset >= 8 * kOctets || offset % 8 >= 2 || at.Row(kRow) >= at.rows) return;
     float logit = 0;

@@ -69,11 +69,11 @@ struct SwigluOutput {
 
 // What the softmax of each row of logits needs. The logits are the product, soft-capped.
 struct SoftmaxOutput {
-  const int32_t* labels;
-  float *maxima, *sums;  // Column-major [M, blocks of N]. A sum is of exp(logit - its maximum).
-  float* label_logits;   // A row whose label is not a column of the result is left as it is.
-  int32_t classes;       // Columns from here on are padding, which must not fill a block.
-  float softcap;         // Zero stands for none.
+  const int32_t* labels;  // Each is under `classes`.
+  float *maxima, *sums;   // Column-major [M, blocks of N]. A sum is of exp(logit - its maximum).
+  float* label_logits;    // A negative label gets zero.
+  int32_t classes;        // Columns from here on are padding, which must not fill a block.
+  float softcap;          // Zero stands for none.
 };
 
 }  // namespace jaxbf16::gemm
