@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -51,12 +52,17 @@ def take_turns(
 ) -> list[Contender]:
     """Contenders that train one model, which they keep in `state`."""
     params = transformer.random_params(model, scanned)
-    state[:] = params, transformer.OPTIMIZER.init(params)
+    state[:] = params, jax.jit(transformer.OPTIMIZER.init)(params)
     tokens = jax.random.randint(jax.random.key(0), (BATCH, length + 1), 0, model.vocabulary)
+    steps = [
+        jax.jit(functools.partial(transformer.step, loss), donate_argnums=(0, 1)).lower(
+            *state, tokens
+        )
+        for loss in WAYS.values()
+    ]
 
-    def contender(name: str, loss: Callable[..., jax.Array]) -> Contender:
-        step = jax.jit(functools.partial(transformer.step, loss), donate_argnums=(0, 1))
-        compiled = step.lower(*state, tokens).compile()
+    def contender(name: str, step: jax.stages.Lowered) -> Contender:
+        compiled = step.compile()
 
         def launch() -> jax.Array:
             state[:], value = compiled(*state, tokens)
@@ -65,7 +71,8 @@ def take_turns(
         work = BATCH * length * 1e12
         return Contender(name, launch, work, memory=peak_memory(compiled), fills_queue=True)
 
-    return [contender(name, loss) for name, loss in WAYS.items()]
+    with ThreadPoolExecutor() as pool:  # An unrolled model takes long to compile.
+        return list(pool.map(contender, WAYS, steps))
 
 
 def torchao(model: Architecture) -> Rival | None:
