@@ -170,7 +170,7 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             "quantize_swiglu",
             [((1, 8, 8), BF16)] * 4,
             [((1, 8, 8), E4M3), ((1, 8, 1), F32)],
-            QUANTIZE,
+            QUANTIZE | {"product": np.int32(0), "product_in_e5m2": False},
             "needs 2 or 3 operands, got 4",
         ),
         (
