@@ -160,9 +160,13 @@ def _warn_of_cut(warned: _Warned, mesh: AbstractMesh, axis: int, size: int, axes
         return
     warned.add((size, count))
     over = f" over {', '.join(map(repr, axes))}" if is_named(axes) else ""
+    if size % count:
+        problem, remedy = "that does not divide it", f"Pad it to a multiple of {count * BLOCK}"
+    else:
+        problem = f"shards of {size // count} cut {BLOCK}-element blocks"
+        remedy = f"The shard counts that fit are {whole_block_counts(size)}"
     warnings.warn(
-        f"jaxbf16: axis {axis}, of size {size}, is sharded {count} ways{over}, and shards of "
-        f"{size / count:g} cut {BLOCK}-element blocks. It is gathered, which keeps the result and "
-        f"costs time. The shard counts that fit are {whole_block_counts(size)}.",
+        f"jaxbf16: axis {axis}, of size {size}, is sharded {count} ways{over}, and {problem}. "
+        f"It is gathered, which keeps the result and costs time. {remedy}.",
         stacklevel=1,
     )

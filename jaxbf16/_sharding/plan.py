@@ -125,8 +125,10 @@ class Planner:
         proposed = list(zip(self.operands + self.results, [*operands, *results], strict=True))
         for tensor, spec in proposed:
             for axis, (label, axes) in enumerate(zip(tensor.labels, spec, strict=True)):
-                blocked = label and label in self.signature.blocked and not self._is_scales(tensor)
-                if label and blocked and not self._fits(label, axes):
+                if not label or self._is_scales(tensor):
+                    continue
+                matters = label in self.signature.blocked or self.signature.sums_itself
+                if matters and not self._fits(label, axes):
                     cut(axis, tensor.shape[axis], axes)
 
         of_operands, of_results = proposed[: self._leading], proposed[len(operands) :]

@@ -176,6 +176,18 @@ def test_bad_tokens_show_unless_they_are_ignored(recipe, rng):
     check_mean(run(x, w, labels), x, w, labels, recipe)
 
 
+def test_the_cotangent_of_an_ignored_token_reaches_no_gradient(rng):
+    def loss(*args):
+        return jnp.sqrt(linear_cross_entropy(*args, reduction="none")).sum()
+
+    x, w, labels = operands(rng, (40,), spread=1)
+    labels[0] = -1
+    scale = 0.5 / np.sqrt(np.where(labels < 0, 1, exact(x, w, labels, 1)[0]))
+    _, gradients = both_passes(loss)(x, w, labels)
+    for actual, wanted in zip(gradients, exact(x, w, labels, scale)[1:], strict=True):
+        assert_close(actual, wanted, BOUND[False])
+
+
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_a_mean_of_nothing_is_zero(tokens, rng):
     x, w, _ = operands(rng, (tokens,))
@@ -295,6 +307,15 @@ def test_a_fully_sharded_head_with_a_loss_for_each_token(types, rng):
     (_, gradients), _ = run_sharded(passes, (x, w, labels), specs, (P(), specs[:2]), types)
     for actual, wanted in zip(gradients, exact(x, w, labels, 1)[1:], strict=True):
         assert_close(actual, wanted, BOUND[False])
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_vocabulary_that_the_mesh_does_not_divide_warns(rng):
+    def loss(x, w, labels):
+        return linear_cross_entropy(x, jax.lax.with_sharding_constraint(w, P(None, "b")), labels)
+
+    with pytest.warns(UserWarning, match="of size 301, is sharded 4 ways.* does not divide it"):
+        run_sharded(loss, operands(rng, (8,), classes=301), (P(),) * 3, P(), run=False)
 
 
 @pytest.mark.usefixtures("on_cpu")

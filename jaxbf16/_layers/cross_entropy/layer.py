@@ -46,7 +46,7 @@ def linear_cross_entropy(
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32.
         w: `[K, V]`, in any of the forms that `matmul` takes. Under `jit`, `embedding.mT` costs no
-            copy. If V is sharded, neither w nor the logits are gathered.
+            copy. If V is sharded evenly, neither w nor the logits are gathered.
         labels: Integers `[...]`. A negative one is ignored, and one of V or more gives NaN.
         weights: Multiplies each token's loss. It broadcasts to the shape of `labels`. A weight of
             zero does not hide a NaN, as a negative label does.
@@ -98,7 +98,8 @@ def linear_cross_entropy(
     )
     of_tokens = [labels.astype(jnp.int32), coefficients, x]
     [loss] = layer(*(a if labels.ndim else a[None] for a in of_tokens), w.mT if transposed else w)
-    return loss.reshape(labels.shape) if reduction == "none" else loss
+    # What is done with an ignored token's loss may give it a cotangent that is not finite.
+    return jnp.where(counts, loss.reshape(labels.shape), 0) if reduction == "none" else loss
 
 
 def _check_number(name: str, value: object) -> float:
@@ -128,6 +129,8 @@ def _coefficients(weights: ArrayLike | None, counts: jax.Array) -> jax.Array:
     array = check_array(
         f"{NAME}: weights", np.float32(weights) if isinstance(weights, int | float) else weights
     )
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{NAME}: weights must be real, got {array.dtype}")
     sizes = zip(array.shape[::-1], counts.shape[::-1], strict=False)
     if array.ndim > counts.ndim or any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(
