@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -135,9 +136,19 @@ def _marked_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     if isinstance(tangents[1], SymbolicZero):
         return primals[0], tangents[0]
     marking = jax.custom_vjp(lambda source, scales: source)
-    marking.defvjp(lambda source, scales: (source, scales), lambda scales, dw: (dw, scales))
+    marking.defvjp(lambda source, scales: (source, scales), _with_mark)
     moving = [ad.zeros_like_aval(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
     return jax.jvp(marking, primals, tuple(moving))
+
+
+def _with_mark(scales: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The mark is too small to change the gradient's norm in float32.
+
+    Scales are about 1e-4 of their weight in norm, so a step that moves the weight moves them too.
+    """
+    share = 2.0**-12 * math.sqrt(dw.size / max(scales.size, 1))
+    typical = jnp.abs(dw).mean((-2, -1), jnp.float32, keepdims=True)
+    return dw, jnp.zeros_like(scales) + share * typical
 
 
 def first_order_only(layer: str, w: Weight) -> Weight:

@@ -139,6 +139,15 @@ def test_gradients_of_a_prequantized_can_be_added_and_pulled_back(rng):
     assert_close(dw, 2 * jax.grad(lambda w: matmul(x, w).sum())(w), 1e-6)
 
 
+@pytest.mark.parametrize("factor", [0, 1e-5, 1])
+def test_the_gradient_of_a_prequantized_has_the_norm_of_dw(factor, rng):
+    x, w = rng.standard_normal((2, 128, 128), F32)
+    weight, pullback = jax.vjp(prequantize, w)
+    gradient = jax.jit(jax.grad(lambda w: matmul(x, w).mean() * factor))(weight)
+    norm = np.linalg.norm(np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(gradient)]))
+    assert norm == pytest.approx(np.linalg.norm(f64(pullback(gradient)[0])), rel=1e-7, abs=0)
+
+
 def test_the_documented_policy_offloads_products():
     def offload(*args, **params):
         return Offloadable("device", "pinned_host") if jaxbf16.saveable(*args, **params) else False
