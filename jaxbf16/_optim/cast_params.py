@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxbf16._core.checks import check_dtype
 from jaxbf16._core.dtypes import F32, FLOATS
 from jaxbf16._core.leaves import Selector, as_predicate, is_array, path_of, words_in
-from jaxbf16._core.weight_names import is_router
+from jaxbf16._core.weight_names import is_router, may_be_router
 from jaxbf16._layers.weights import is_quantized
 from jaxbf16._runtime.capabilities import is_supported
 
@@ -23,7 +23,8 @@ STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 # Rates of decay, angles and a router's offsets, which a stack of layers turns into matrices.
 PRECISE = re.compile(
     r"(^|_)(a_?log|a_param|dt_bias|(correction|experts?|score|router|routing|gate|moe)_bias"
-    r"|decay|sinks|temperature|inv_freq|freqs?|frequencies|rope|rotary|cos|sin)(_|$)",
+    r"|decay|sinks|temperature|inv_freq|freqs?|frequencies|rope|rotary|cos|sin"
+    r"|log|lambda|real|imag)(_|$)",
     re.IGNORECASE,
 )
 WEIGHT = re.compile(
@@ -62,6 +63,7 @@ def cast_params(
         return params
     leaves = list(_walk(params, (), ()))
     sizes = Counter(_named(keys)[:-1] for keys, _, _ in leaves)
+    twins = Counter((_named(keys)[:-2], leaf.shape) for keys, _, leaf in leaves if is_array(leaf))
     layers = {
         _named(keys)[:-1]: sizes[_named(keys)[:-1]]
         for keys, _, leaf in leaves
@@ -75,6 +77,9 @@ def cast_params(
             return bool(keeps(".".join(keys), leaf))
         if narrow == F32 or not keys:
             return False
+        # Under this name, only the gate of a SwiGLU has a twin beside it.
+        if may_be_router(".".join(_named(keys))) and twins[_named(keys)[:-2], leaf.shape] < 2:
+            return True
         pays = _is_weight(keys, leaf) or _is_bias(keys, layers)
         return _needs_precision(keys, classes) or not pays
 
@@ -123,8 +128,9 @@ def _is_weight(keys: Names, leaf: Any) -> bool:
     long_axes = sum(size > 1 for size in leaf.shape)
     if _name(keys).isdigit():  # It is in a list or a tuple.
         return leaf.ndim > 1
-    is_large = long_axes > 2 or (long_axes == 2 and leaf.size >= SMALL_TABLE)
-    return is_large or bool(WEIGHT.fullmatch(_name(keys)))
+    # A stack of vectors is seldom square, and has fewer axes than a convolution's kernel.
+    is_matrix = leaf.size >= SMALL_TABLE or leaf.ndim > 3 or len(set(leaf.shape)) == 1
+    return long_axes > 2 or (long_axes == 2 and is_matrix) or bool(WEIGHT.fullmatch(_name(keys)))
 
 
 def _is_bias(keys: Names, layers: dict[Names, int]) -> bool:

@@ -104,7 +104,7 @@ def _step(step: Any, master: Any, param: Any) -> tuple[Any, Any]:
         return step, param + step
     master, old = master + step, param.astype(F32)
     target = _rounded(master, param.dtype)
-    update = target - old
+    update = jnp.where(target == old, 0, target - old)  # A mask's infinities must not cancel.
     # Where a step cancels all but 2^-16 of a parameter, no float32 update may reach the target.
     reached = _rounded(old + update, param.dtype)
     return update, jnp.where(reached == target, master, reached)

@@ -65,6 +65,8 @@ def test_other_names_are_cast():
         ("rope.freqs_cis", (4096, 64)),
         ("attention.slopes", (1, 32, 1, 1)),
         ("thresholds", (61, 256)),
+        ("ssm.Lambda_im", (64, 256)),
+        ("lru.theta_log", (64, 256)),
     ],
 )
 def test_vectors_and_tables_whose_precision_matters_are_spared(path, shape):
@@ -74,6 +76,16 @@ def test_vectors_and_tables_whose_precision_matters_are_spared(path, shape):
         params = {module: params}
     assert path in kept_wide(cast_params(params | {"up": MATRIX}))
     assert "up" not in kept_wide(cast_params(params | {"up": MATRIX}))
+
+
+def test_a_gate_is_a_router_unless_it_has_a_twin():
+    layer = {"weight": MATRIX}
+    params = {"mlp": {"gate": layer}, "ffn": {"gate": layer, "up": layer}}
+    assert kept_wide(cast_params(params)) == {"mlp.gate.weight"}
+
+
+def test_small_square_matrices_and_filters_are_weights_under_any_name():
+    assert not kept_wide(cast_params({"U": MATRIX[:8, :8], "taps": np.ones((8, 1, 1, 3), F32)}))
 
 
 def test_a_layers_bias_is_cast_with_its_weight():

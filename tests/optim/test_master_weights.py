@@ -34,6 +34,12 @@ def test_small_updates_are_not_lost():
     assert params.tolist() == [1 - 2**-4]
 
 
+def test_the_infinities_of_a_mask_stay():
+    optimizer, mask = with_master_weights(optax.adam(1e-3)), jnp.array([0, -jnp.inf], BF16)
+    mask, state = stepper(optimizer)(mask, optimizer.init(mask), jnp.zeros(2, BF16))
+    assert mask.tolist() == state.master.tolist() == [0, -np.inf]
+
+
 def test_follows_the_float32_optimizer_and_rounds_it_exactly(rng):
     inner, dtypes = optax.adamw(1e-3), (BF16, F16, F32)
     params = [jnp.asarray(varied(rng, (64, 64), dtype, octaves=8)) for dtype in dtypes]
