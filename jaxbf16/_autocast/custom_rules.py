@@ -53,10 +53,15 @@ def in_custom_vjp(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Val
     """Results keep their declared dtypes, on which the two passes must agree."""
     types, facts = [atom.aval for atom in eqn.invars], [value.facts for value in values]
     dtypes = [value.dtype for value in values]
+    of_results: list[Facts] = []
+
+    def as_results(results: Values) -> list[Any]:
+        of_results[:] = [Facts(leaf=result.leaf) for result in results]
+        return as_declared(results, eqn.outvars)
 
     @jax.custom_vjp
     def custom(*arrays: Any) -> list[Any]:
-        return as_declared(inlined(runner, eqn, _with_facts(arrays, facts), needs), eqn.outvars)
+        return as_results(inlined(runner, eqn, _with_facts(arrays, facts), needs))
 
     def forward(*primals: Any) -> tuple[list[Any], _Pullback]:
         moving = [i for i, primal in enumerate(primals) if primal.perturbed]
@@ -70,7 +75,7 @@ def in_custom_vjp(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Val
         count = len(eqn.outvars)
         declared = jax.tree.structure(pullback), tuple(traced.out_avals[count:])
         kept = _Pullback([result.array for result in results[count:]], declared)
-        return as_declared(results[:count], eqn.outvars), kept
+        return as_results(results[:count]), kept
 
     def backward(kept: _Pullback, cotangents: list[Any]) -> tuple[Any, ...]:
         structure, kept_types = kept.declared
@@ -92,7 +97,7 @@ def in_custom_vjp(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Val
         return tuple(pulled[i].to(own) if i in pulled else None for i, own in enumerate(dtypes))
 
     custom.defvjp(forward, backward, symbolic_zeros=True)
-    return list(map(Value, custom(*(value.array for value in values))))
+    return _with_facts(custom(*(value.array for value in values)), of_results)
 
 
 def in_custom_vmap(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Values:

@@ -23,8 +23,8 @@ from jaxbf16._tracing import primitives
 HEADERS = ["parameter", "shapes", "precision", "back end", "remark"]
 
 
-def explain(fn: Callable[..., Any], *args: Any) -> str:
-    """A table with a row for each matmul of `fn(*args)`. It traces `fn`, and runs nothing.
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
+    """A table with a row for each matmul of `fn(*args, **kwargs)`. It only traces `fn`.
 
     A row has the weight's path in `params`, the operands' shapes, the precision, the back end on
     the default device, and why it is not FP8 if it is not. A loop's body is listed once. The
@@ -33,6 +33,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     Args:
         fn: A function from `autocast`, or one that calls such functions.
         args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        kwargs: Its keyword arguments.
 
     Returns:
         The table, as text.
@@ -46,14 +47,14 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {type(fn).__name__}")
     structure: Any
-    leaves, structure = jax.tree.flatten(args)
+    leaves, structure = jax.tree.flatten((args, kwargs))
     arrays = {
         i: x for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
     }
 
     def on_arrays(traced: dict[int, Any]) -> list[Any]:
-        result = fn(*structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves)))
-        return list(filter(is_array, jax.tree.leaves(result)))
+        args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        return list(filter(is_array, jax.tree.leaves(fn(*args, **kwargs))))
 
     products = list(_products_in(jax.make_jaxpr(on_arrays)(arrays), ()))
     table = tabulate([product.row() for product in products], HEADERS, disable_numparse=True)

@@ -89,7 +89,8 @@ class Interpreter:
                 if id(eqn) not in scope.fused:
                     of_results = tuple(scope.needs.get(v, Need.NONE) for v in eqn.outvars)
                     values = list(map(scope.read, eqn.invars))
-                    scope.write(eqn.outvars, self._apply(eqn, values, of_results))
+                    results = self._apply(eqn, values, of_results)
+                    scope.write(eqn.outvars, policy.traced_to_weights(eqn, values, results))
 
     def _fuse(self, shared: patterns.Shared, scope: "_Scope") -> None:
         def decided(eqn: Eqn, values: Sequence[Value]) -> Decision:

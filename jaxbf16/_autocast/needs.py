@@ -30,7 +30,9 @@ class Need(enum.Flag):
     RETURNED_WIDE = enum.auto()
     RETURNED = enum.auto()
     SUMMED = enum.auto()  # With no arithmetic on the way.
-    INTEGER = enum.auto()  # A cast to one, with no arithmetic on the way.
+    COMPARED = enum.auto()  # With another array, and with no arithmetic on the way.
+    INTEGER = enum.auto()  # A cast to one or a test against one, with no factor on the way.
+    ANGLE = enum.auto()
     SOFTMAX = enum.auto()  # Or a choice of tokens.
     CHOICE = enum.auto()  # Of experts.
     # It is, as a whole, an operand of such a product.
@@ -44,7 +46,11 @@ PRECISION = Need.MAGNIFIED | Need.RETURNED_WIDE
 LOGITS = Need.SOFTMAX | Need.CHOICE
 ROLES = Need.HEAD | Need.ROUTER
 
-_MAGNIFYING = {*primitives.EXPONENTIALS, "sin", "cos", "tan", "floor", "ceil", "round", "rem"}
+_ANGLES = {"sin", "cos", "tan"}
+_ROUNDINGS = {"floor", "ceil", "round", "rem"}
+_MAGNIFYING = {*primitives.EXPONENTIALS, *_ANGLES, *_ROUNDINGS}
+# An index stays one through these. A factor is what a model uses to quantize an activation.
+_INDEX_ARITHMETIC = {*_ROUNDINGS, "add", "sub", "neg", "abs", "max", "min", "clamp"}
 _CHOICE_AXES = ("axis", "axes", "dimension", "reduction_dimension")
 
 _known: weakref.WeakKeyDictionary[Jaxpr, dict[Needs, dict[Atom, Need]]]
@@ -116,6 +122,10 @@ def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
             for branch, stream in ((0, 1), (1, 0)):
                 if _comes_from(eqn.invars[branch], eqn.invars[stream], jaxpr, made_at):
                     passed[branch] &= Need.MAGNIFIED
+        if eqn.primitive.name in ("eq", "ne"):
+            sources = (_source(atom, jaxpr, made_at) for atom in eqn.invars)
+            if any(_is_whole_numbers(atom, jaxpr, made_at) for atom in sources):
+                passed = [need | Need.INTEGER for need in passed]
         add(eqn.invars, passed)
     return needs
 
@@ -140,6 +150,8 @@ def _of_operands(eqn: Eqn, of_results: Needs) -> list[Need]:
     if name in ("optimization_barrier", "device_put"):
         return list(of_results)
     need = _union(of_results)
+    if name == "pow":
+        return [_before(eqn, need), _before(eqn, need) | Need.MAGNIFIED]
     # An `einsum` that sums nothing is a multiplication.
     if name in primitives.PRODUCTS and (name != "dot_general" or params["dimension_numbers"][0][0]):
         return [role_of(need)] * len(eqn.invars)
@@ -161,34 +173,53 @@ def _before(eqn: Eqn, need: Need) -> Need:
         return need
     if name in ("exp", "exp2") and Need.SUMMED in need:
         need |= Need.SOFTMAX
-    need &= ~(Need.SUMMED | Need.INTEGER)
+    # Comparing scores with their largest, or their k-th largest, chooses as `top_k` does.
+    is_threshold = Need.COMPARED in need and name in ("sort", "reduce_max", "reduce_min")
+    need &= ~(Need.SUMMED | Need.COMPARED)
+    if name not in _INDEX_ARITHMETIC:
+        need &= ~Need.INTEGER
     if name in primitives.SUMS:
         return need & ~LOGITS | Need.SUMMED
     if name in primitives.COMPARISONS:
         # Rounding keeps a sign, and a NaN.
         first, second = eqn.invars
         is_sign = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
-        return Need.NONE if is_sign or first is second else Need.MAGNIFIED
+        if is_sign or first is second:
+            return Need.NONE
+        of_arrays = first.aval.ndim and second.aval.ndim
+        return Need.MAGNIFIED | Need.COMPARED if of_arrays else Need.MAGNIFIED
     # Without indices, as for a median, a sort chooses nothing.
-    if name == "sort" and len(eqn.invars) == 1:
-        return need
-    if name in primitives.CHOICES:
+    if is_threshold or (name in primitives.CHOICES and (name, len(eqn.invars)) != ("sort", 1)):
         axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]
-        samples = is_many(eqn.invars[0].aval.shape[np.ravel(axes)[0]])
+        samples = any(is_many(eqn.invars[0].aval.shape[axis]) for axis in np.ravel(axes))
         return need & ~LOGITS | Need.MAGNIFIED | (Need.SOFTMAX if samples else Need.CHOICE)
+    if name in _ANGLES:
+        need |= Need.ANGLE
     return need | Need.MAGNIFIED if name in _MAGNIFYING else need
+
+
+def _source(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> Atom:
+    """The array that it is a view of, with all its elements."""
+    while not isinstance(atom, Literal) and atom in made_at:
+        eqn = jaxpr.eqns[made_at[atom]]
+        if eqn.primitive.name not in primitives.VIEWS - primitives.SLICES:
+            break
+        atom = eqn.invars[0]
+    return atom
+
+
+def _is_whole_numbers(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
+    if isinstance(atom, Literal):
+        return False
+    is_range = atom in made_at and jaxpr.eqns[made_at[atom]].primitive.name == "iota"
+    return is_range or jnp.issubdtype(atom.aval.dtype, jnp.integer)
 
 
 def _comes_from(branch: Atom, stream: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
     """Whether `branch` was computed from `stream`, or from an array that it is a view of."""
+    stream = _source(stream, jaxpr, made_at)
     if isinstance(branch, Literal) or isinstance(stream, Literal):
         return False
-    while stream in made_at and (eqn := jaxpr.eqns[made_at[stream]]).primitive.name in (
-        primitives.VIEWS - primitives.SLICES
-    ):
-        stream = eqn.invars[0]
-        if isinstance(stream, Literal):
-            return False
     first, pending, seen = made_at.get(stream, -1), [branch], set()
     while pending:
         at = made_at.get(pending.pop(), -1)

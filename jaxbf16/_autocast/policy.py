@@ -15,7 +15,7 @@ from jaxbf16._autocast import labels, stored
 from jaxbf16._autocast.values import Facts, Leaf, Value, as_declared
 from jaxbf16._core.dtypes import F32, FLOATS, NARROW
 from jaxbf16._distributed.collectives import all_gather, psum
-from jaxbf16._runtime.compat import Eqn
+from jaxbf16._runtime.compat import Atom, Eqn
 from jaxbf16._sharding.linear_maps import vary
 from jaxbf16._tracing import primitives
 from jaxbf16._tracing.numbering import Numbering
@@ -95,10 +95,11 @@ def _convert(eqn: Eqn, value: Value) -> Value:
     dtype = value.dtype if new == eqn.invars[0].aval.dtype else new
     [array] = bind(eqn, [value.to(F32) if dtype == F32 else value.array], new_dtype=dtype)
     if dtype not in FLOATS:
-        return Value(array, facts=value.facts._replace(constant=None))
+        return Value(array, facts=value.facts._replace(constant=None, upcast=False))
     with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
         constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
-    facts = value.facts._replace(constant=constant)
+    upcast = new == F32 and (value.facts.upcast or eqn.invars[0].aval.dtype in NARROW)
+    facts = value.facts._replace(constant=constant, upcast=upcast)
     return Value(array, value.stored, facts, value.uncast_for(dtype))
 
 
@@ -111,7 +112,10 @@ def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     if moved.is_scalar and eqn.primitive.name in primitives.MOVES:
         return [Value(y, facts=Facts(True, moved.facts.constant)) for y in arrays]
     if not (moved.leaf and _is_view(eqn)):
-        return list(map(Value, arrays))
+        # Rows that are looked up are activations, and so is a vector that is broadcast.
+        is_repeated = eqn.primitive.name in primitives.MOVES and _is_matrix(eqn.invars[0])
+        leaf = moved.leaf._replace(altered=True) if moved.leaf and is_repeated else None
+        return [Value(y, facts=Facts(leaf=leaf, upcast=moved.facts.upcast)) for y in arrays]
     in_fp8 = (moved.stored and stored.moved(eqn, moved.stored, indices)) or [None] * len(arrays)
     # A squeeze or an unstack drops the axis that was numbered.
     drops_axis = eqn.outvars[0].aval.ndim < eqn.invars[0].aval.ndim
@@ -164,10 +168,38 @@ def _following(eqn: Eqn, values: Sequence[Value], result: Any) -> Value:
     weight = next((v for v in arrays if v.leaf and jax.typeof(v.array).shape == shape), None)
     if weight is None or eqn.outvars[0].aval.dtype not in FLOATS:
         return Value(result)
+    facts = weight.facts._replace(upcast=False)
     if name not in SCALING or len(arrays) > 1 or (name == "div" and weight is values[1]):
-        return weight.holding(result).changing_leaf(altered=True)
+        return Value(result, facts=facts).changing_leaf(altered=True)
     constant = next((value.facts.constant for value in values if value is not weight), None)
     if weight.stored and constant and name in ("mul", "div"):
         factor = constant if name == "mul" else 1 / constant
-        return weight.holding(result, stored.scaled(weight.stored, factor))
-    return weight.holding(result)
+        return Value(result, stored.scaled(weight.stored, factor), facts)
+    return Value(result, facts=facts)
+
+
+def traced_to_weights(eqn: Eqn, values: Sequence[Value], results: list[Value]) -> list[Value]:
+    """Marks what an operation with no rule makes of a weight, so that none leaves FP8 unseen."""
+    weights = {
+        atom.aval.shape: value.leaf._replace(altered=True)
+        for atom, value in zip(eqn.invars, values, strict=True)
+        if value.leaf and value.is_float and _is_matrix(atom)
+    }
+    if not weights or _multiplies_matrices(eqn):
+        return results
+    return [
+        y.with_leaf(weights.get(atom.aval.shape)) if y.is_float and not y.leaf else y
+        for atom, y in zip(eqn.outvars, results, strict=True)
+    ]
+
+
+def _is_matrix(atom: Atom) -> bool:
+    return sum(size != 1 for size in atom.aval.shape) > 1
+
+
+def _multiplies_matrices(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "dot_general":  # An `einsum` that sums nothing is a multiplication.
+        return bool(eqn.params["dimension_numbers"][0][0])
+    is_product = name in primitives.PRODUCTS | primitives.KERNELS or primitives.is_ours(eqn)
+    return is_product or primitives.holds_product(eqn)

@@ -15,13 +15,14 @@ from jaxbf16._autocast.needs import Need
 from jaxbf16._autocast.notes import Note
 from jaxbf16._autocast.rules import Precision, Rule
 from jaxbf16._autocast.values import Leaf, Value, as_declared
-from jaxbf16._core.dtypes import F32, FLOATS, NARROW, DType
+from jaxbf16._core.dtypes import BF16, F32, FLOATS, NARROW, DType
 from jaxbf16._core.quantized import BLOCK
 from jaxbf16._core.weight_names import may_be_router
 from jaxbf16._layers.recipe import Recipe
-from jaxbf16._layers.weights import Weight, is_quantized
+from jaxbf16._layers.weights import Prequantized, Weight, is_quantized
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
 from jaxbf16._ops.op import Output
+from jaxbf16._runtime.capabilities import default_device
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._sharding.plan import numbered
 from jaxbf16._sharding.specs import is_partitioned, is_reduced, mesh_of, spec_of
@@ -89,13 +90,21 @@ def decide(
         found.add(Finding(Kind.NOT_FP8, why))
         return Decision(None, side, eqn.outvars[0].aval.dtype, note._replace(remark=why))
 
-    choice = _by_rule(eqn, rule) if rule else _by_default(eqn, side, leaf, need, precision)
-    out_dtype = F32 if _has_wide_result(eqn, need, choice) else choice.dtype
+    choice = _by_rule(eqn, rule) if rule else _by_default(eqn, values, side, need, precision)
+    # Casting both operands to float32 is the other way to ask for a float32 result.
+    is_upcast = all(value.facts.upcast for value in values[:2])
+    out_dtype = F32 if is_upcast or _has_wide_result(eqn, need, choice) else choice.dtype
     found.add(Finding(Kind.FP8) if choice.recipe else Finding(Kind.NOT_FP8, choice.remark))
     if choice.remark == ALTERED:
         text = (
             f"{note.path or 'a weight'} stays out of FP8, because {ALTERED}. Give it a rule, with "
             "a Recipe or a dtype, or pass the result to jaxbf16.matmul."
+        )
+        found.add(Finding(Kind.WARNING, text))
+    if side is not None and isinstance(values[side].stored, Prequantized) and not choice.recipe:
+        text = (
+            f"{note.path or 'a weight'} is kept out of FP8 ({choice.remark}), but it is a "
+            "Prequantized, and so still has FP8's error. Pass that weight as an array."
         )
         found.add(Finding(Kind.WARNING, text))
     return Decision(choice, side, out_dtype, note._replace(remark=choice.remark))
@@ -137,13 +146,16 @@ def why_left_alone(eqn: Eqn) -> str:
             return "it asks for the highest precision"
     elif precision not in (None, lax.DotAlgorithmPreset.DEFAULT):
         return "it names its algorithm"
-    if eqn.primitive.name != "dot_general":
-        return ""
     # An outer product, as of positions and rotary frequencies, has no sum to speed up.
+    return "it has nothing to sum" if _sums_fewer_than(2, eqn) else ""
+
+
+def _sums_fewer_than(terms: int, eqn: Eqn) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return False
     (contracted, _), _ = eqn.params["dimension_numbers"]
     size = math.prod(eqn.invars[0].aval.shape[axis] for axis in contracted)
-    # An exported program's size can be symbolic.
-    return "it has nothing to sum" if isinstance(size, int) and size <= 1 else ""
+    return isinstance(size, int) and size < terms  # An exported program's size can be symbolic.
 
 
 def _rule_for(leaf: Leaf, precision: Precision, found: set[Finding]) -> Rule | None:
@@ -167,16 +179,30 @@ def _by_rule(eqn: Eqn, rule: Rule) -> Choice:
 
 
 def _by_default(
-    eqn: Eqn, side: int | None, leaf: Leaf | None, need: Need, precision: Precision
+    eqn: Eqn, values: Sequence[Value], side: int | None, need: Need, precision: Precision
 ) -> Choice:
+    leaf = None if side is None else values[side].leaf
     role = needs.role_of(need) | (leaf.role if leaf else Need.NONE)
     why = _why_not_fp8(eqn, side, leaf, need & Need.RETURNED | role, precision)
-    # Rounding an operand would change which experts are chosen, or an index.
-    if (why and Need.ROUTER in role) or Need.INTEGER in need:
+    upcast = [i for i in (0, 1) if values[i].facts.upcast]
+    # An upcast weight may be mere promotion, and two upcast operands are exact in 16 bits.
+    asks_for_f32 = len(upcast) == 1 and side not in upcast
+    if as_written := _why_operands_stay(eqn, need, role if why else Need.NONE, asks_for_f32):
         declared = {atom.aval.dtype for atom in eqn.invars[:2]}
-        why = "it gives integers" if Need.INTEGER in need else "it is a router"
-        return Choice(declared.pop() if len(declared) == 1 else F32, remark=why)
+        return Choice(declared.pop() if len(declared) == 1 else F32, remark=as_written)
     return Choice(precision.dtype, None if why else precision.fp8, why)
+
+
+def _why_operands_stay(eqn: Eqn, need: Need, role: Need, asks_for_f32: bool) -> str:
+    """Why rounding an operand would change the result too much, or nothing."""
+    if Need.INTEGER in need:
+        return "it gives integers"
+    if Need.ROUTER in role:
+        return "it is a router"
+    # Coordinates meet their frequencies in a short sum, where 16 bits would gain nothing.
+    if Need.ANGLE in need and _sums_fewer_than(BLOCK, eqn):
+        return "it gives angles"
+    return "it asks for float32 logits" if asks_for_f32 and Need.HEAD in role else ""
 
 
 def _why_not_fp8(
@@ -241,7 +267,11 @@ def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: D
         out_dtype = F32 if is_reduced(out) else out_dtype  # Its sum is still to come.
 
     def multiply(dtype: DType, *operands: jax.Array) -> jax.Array:
-        return eqn.primitive.bind(*operands, **params | {"preferred_element_type": dtype})
+        own = params | {"preferred_element_type": dtype}
+        is_mixed = eqn.primitive.name == "dot_general" and (operands[0].dtype, dtype) == (BF16, F32)
+        if is_mixed and _is_on_cpu():  # XLA's bf16 kernel there fails on some layouts.
+            own["precision"] = lax.DotAlgorithmPreset.F32_F32_F32
+        return eqn.primitive.bind(*operands, **own)
 
     if a.dtype == F32:
         return multiply(F32, a, b, *rest).astype(out_dtype)
@@ -251,6 +281,10 @@ def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: D
         # A GPU fuses an inner product with the casts before it, and would then skip their rounding.
         a, b = map(lax.optimization_barrier, (a, b))
     return _with_narrow_derivatives(multiply, a, b, *rest)
+
+
+def _is_on_cpu() -> bool:
+    return default_device().platform == "cpu"
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

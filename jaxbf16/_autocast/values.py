@@ -67,11 +67,13 @@ class Facts(NamedTuple):
     Attributes:
         uniform: Whether it is a scalar, or the broadcast of one.
         constant: That scalar, if it is known.
+        upcast: Whether the program has cast it from 16 bits to float32, and only moved it since.
     """
 
     uniform: bool = False
     constant: float | None = None
     leaf: Leaf | None = None
+    upcast: bool = False
 
 
 @jax.tree_util.register_dataclass

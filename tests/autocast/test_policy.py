@@ -72,6 +72,7 @@ def test_what_saturates_keeps_its_gradient(saturating, declared, run):
         lambda y: y.astype(int),
         lambda y: y > 4096.5,
         lambda y: jnp.sin(y),
+        lambda y: 2.0 ** (y - 4096) @ W,
         lambda y: jax.jit(jnp.negative)(lax.scan(lambda c, _: (c + 0, c), y, length=2)[1]),
     ],
     ids=[
@@ -83,6 +84,7 @@ def test_what_saturates_keeps_its_gradient(saturating, declared, run):
         "integer",
         "threshold",
         "angle",
+        "exponent",
         "in a loop",
     ],
 )
@@ -95,14 +97,56 @@ def test_a_result_is_float32_where_its_rounding_would_show(after, dtype, run):
     assert not (run(autocast(fn, dtype))(w, x) == fn(w, np.float32([[4096, 0]]))).any()
 
 
-def test_a_product_that_gives_indices_is_not_rounded(run):
+@pytest.mark.parametrize(
+    "as_index",
+    [
+        lambda y: y.astype(int),
+        lambda y: jnp.round(y - 1).astype(int) + 1,
+        lambda y: (y[:, None] == jnp.arange(2000)).argmax(-1),
+    ],
+    ids=["cast", "offset", "one-hot"],
+)
+def test_a_product_that_gives_indices_is_not_rounded(as_index, run):
     def look_up(table, i):
-        return (jax.nn.one_hot(i, len(table)) @ table).astype(int)
+        return as_index(jax.nn.one_hot(i, len(table)) @ table)
 
-    assert run(autocast(look_up))(np.arange(2000, dtype=F32), np.int32([257, 1001])).tolist() == [
-        257,
-        1001,
-    ]
+    found = run(autocast(look_up))(np.arange(2000, dtype=F32), np.int32([257, 1001]))
+    assert found.tolist() == [257, 1001]
+
+
+@pytest.mark.usefixtures("on_cpu")  # A GPU's float32 products are TF32.
+def test_coordinates_are_not_rounded_on_their_way_to_an_angle(run):
+    frequencies, positions = np.float32([[1, 0], [0, 0.1]]), np.float32([[1001, 2047]])
+    features = run(autocast(lambda f, p: jnp.sin(p @ f)))(frequencies, positions)
+    assert_close(features, np.sin([[1001, 204.7]]), 1e-3)
+
+
+def test_two_upcast_operands_ask_for_a_float32_result(run):
+    def fn(w, x):
+        return (x.astype(F32) @ w.astype(F32).T - 4096).astype(BF16) @ W.astype(BF16)
+
+    assert (run(autocast(fn))(np.ones((4, 2), BF16), np.array([[4096, 1]], BF16)) == 1).all()
+
+
+@pytest.mark.usefixtures("on_cpu")  # A GPU's float32 products are TF32.
+def test_an_upcast_before_a_head_asks_for_float32_logits(rng, run):
+    def head(w, x):
+        return jax.nn.log_softmax(x.astype(F32) @ w)
+
+    w, x = rng.standard_normal((8, 2048), F32), rng.standard_normal((2, 8)).astype(BF16)
+    logits = f64(x) @ f64(w)
+    kept = run(autocast(head))(w, x)
+    assert_close(kept, logits - np.logaddexp.reduce(logits, 1)[:, None], 1e-5)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_float32_results_in_layouts_that_a_cpu_has_no_bf16_kernel_for(run):
+    def loss(w, x):
+        return ((x @ w) ** 2).sum()
+
+    w, x = np.ones((128, 256), F32), np.ones((2, 8, 128), F32)
+    assert (run(autocast(jax.grad(loss)))(w, x) == 2 * 128 * 16).all()
+    assert (run(autocast(lambda w, x: jnp.einsum("bcs,cd->bds", x, w)))(w[:8], x) == 8).all()
 
 
 def test_a_while_loop_whose_examples_stop_apart(run):

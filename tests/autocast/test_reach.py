@@ -16,7 +16,7 @@ from meshes import make_mesh
 from programs import equations, with_custom_vjp
 from reference import BF16, F32, ROW, TILE, assert_close, decode, f64, random_quantized
 
-from jaxbf16 import Recipe, all_gather, autocast, matmul, prequantize, swiglu
+from jaxbf16 import Recipe, all_gather, autocast, explain, matmul, prequantize, swiglu
 
 in_fp8 = functools.partial(autocast, fp8=Recipe())
 BOUND = reference.BOUND[BF16]
@@ -203,14 +203,58 @@ def test_a_recipe_that_reaches_something_is_quiet_when_jit_has_cached_it():
         assert in_fp8(lambda w, x: matmul(x, w))(*arrays)[0, 0] == 128
 
 
-def test_a_masked_weight_warns_and_a_rule_gives_it_fp8():
+ALTERATIONS = {
+    "mask": lambda w: w * np.tri(128, dtype=F32),
+    "einsum": lambda w: jnp.einsum("ij,j->ij", w, jnp.arange(128.0)),
+    "scatter": lambda w: w.at[0].set(0),
+    "permutation": lambda w: w[:, np.arange(128)[::-1]],
+    "repetition": lambda w: jnp.repeat(w, 2, 1),
+    "rounding": lambda w: lax.reduce_precision(w, 8, 7),
+    "branch": lambda w: lax.cond(w[0, 0] > 0, lambda: w.T, lambda: w),
+}
+
+
+@pytest.mark.parametrize("alter", ALTERATIONS.values(), ids=ALTERATIONS)
+def test_an_altered_weight_warns_and_a_rule_gives_it_fp8(alter):
     def fn(params, x):
-        return x @ params["up"] @ (params["masked"] * np.tri(128, dtype=F32))
+        return x @ params["up"] @ alter(params["masked"])
 
     args = {"up": W, "masked": W}, X
     [message] = messages_of(in_fp8(fn), *args)
     assert "masked stays out of FP8, because arithmetic was done on the weight" in message
     assert fp8_paths(in_fp8(fn, rules={"masked": Recipe()}), *args) == ["up", "masked"]
+
+
+def test_a_weight_stays_one_through_a_custom_gradient(rng):
+    halving = jax.custom_vjp(lambda w: w)
+    halving.defvjp(lambda w: (w, None), lambda _, dw: (dw / 2,))
+    w, x = narrow(rng, 128, 128), narrow(rng, 8, 128)
+    fn = in_fp8(lambda w, x: (x @ halving(w)).sum())
+    assert fp8_share(fn, w, x) == fp8_share(jax.grad(fn), w, x) == 1
+    assert_close(jax.jit(jax.grad(fn))(w, x), f64(x).sum(0)[:, None] * np.full(128, 0.5), 5e-2)
+
+
+def test_a_prequantized_that_is_kept_out_of_fp8_warns(rng):
+    fn = autocast(lambda params, x: x @ params["w"], rules={"w": F32})
+    [message] = messages_of(fn, {"w": prequantize(narrow(rng, 128, 128))}, X)
+    assert "w is kept out of FP8 (the rule w says so), but it is a Prequantized" in message
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [lambda s: s == s.max(-1, keepdims=True), lambda s: s >= jnp.sort(s)[:, -8, None]],
+    ids=["maximum", "eighth"],
+)
+def test_scores_that_are_compared_with_their_best_are_a_routers(choose):
+    fn = in_fp8(lambda p, x: choose(jax.nn.sigmoid(x @ p["up"] @ p["gate"])))
+    assert precisions(fn, {"up": W, "gate": W}, X) == {"up": "FP8", "gate": "float32"}
+
+
+def test_promotion_and_a_quantized_result_do_not_cost_fp8():
+    def fn(params, x):
+        return jnp.round(x.astype(BF16).astype(F32) @ params["key"] * 16).astype(np.int8)
+
+    assert "FP8 does 100.0%" in explain(in_fp8(fn), params={"key": W}, x=X)
 
 
 def nameless(weights, tokens):
@@ -332,7 +376,8 @@ def test_a_gathered_prequantized_leaf_has_its_numbers_in_any_use(rng):
         return autocast(lambda w: w @ w[:128], rules={"": BF16})(whole)
 
     w = narrow(rng, 256, 128)
-    assert_close(jax.jit(rows)(w)[:256], w @ w[:128], 5e-2)
+    with pytest.warns(UserWarning, match="still has FP8's error"):
+        assert_close(jax.jit(rows)(w)[:256], w @ w[:128], 5e-2)
 
 
 def test_explain_ends_with_the_share_of_flops():
