@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array
 from jaxbf16._core.dtypes import FLOATS, DType
 from jaxbf16._core.quantized import TILE, Quantized, check_quantized
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
+from jaxbf16._layers.step_mark import with_mark
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import no_second_derivative
 from jaxbf16._sharding.plan import Labels
@@ -122,33 +120,7 @@ def marked(w: Form) -> Form:
     """
     if not isinstance(w, Prequantized) or not isinstance(w._as_is.scales, jax.core.Tracer):
         return w
-    return dataclasses.replace(w, _source=_marked(w._source, w._as_is.scales))
-
-
-@jax.custom_jvp
-def _marked(source: jax.Array, scales: jax.Array) -> jax.Array:
-    return source
-
-
-@functools.partial(_marked.defjvp, symbolic_zeros=True)
-def _marked_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
-    # A custom_vjp alone would rule out forward mode for every Prequantized.
-    if isinstance(tangents[1], SymbolicZero):
-        return primals[0], tangents[0]
-    marking = jax.custom_vjp(lambda source, scales: source)
-    marking.defvjp(lambda source, scales: (source, scales), _with_mark)
-    moving = [ad.zeros_like_aval(t.aval) if isinstance(t, SymbolicZero) else t for t in tangents]
-    return jax.jvp(marking, primals, tuple(moving))
-
-
-def _with_mark(scales: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The mark is too small to change the gradient's norm in float32.
-
-    Scales are about 1e-4 of their weight in norm, so a step that moves the weight moves them too.
-    """
-    share = 2.0**-12 * math.sqrt(dw.size / max(scales.size, 1))
-    typical = jnp.abs(dw).mean((-2, -1), jnp.float32, keepdims=True)
-    return dw, jnp.zeros_like(scales) + share * typical
+    return dataclasses.replace(w, _source=with_mark(w._source, w._as_is.scales))
 
 
 def first_order_only(layer: str, w: Weight) -> Weight:

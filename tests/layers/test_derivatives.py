@@ -139,6 +139,13 @@ def test_gradients_of_a_prequantized_can_be_added_and_pulled_back(rng):
     assert_close(dw, 2 * jax.grad(lambda w: matmul(x, w).sum())(w), 1e-6)
 
 
+def test_a_mapped_prequantized_has_a_gradient(rng):
+    x, w = rng.standard_normal((2, 2, 128, 128), F32)
+    weight, pullback = jax.vjp(prequantize, w)
+    gradient = jax.jit(jax.grad(lambda w: jax.vmap(matmul)(x, w).sum()))
+    assert_close(pullback(gradient(weight))[0], gradient(w), 1e-6)
+
+
 @pytest.mark.parametrize("factor", [0, 1e-5, 1])
 def test_the_gradient_of_a_prequantized_has_the_norm_of_dw(factor, rng):
     x, w = rng.standard_normal((2, 128, 128), F32)
