@@ -30,11 +30,11 @@ class Need(enum.Flag):
     RETURNED_WIDE = enum.auto()
     RETURNED = enum.auto()
     SUMMED = enum.auto()  # With no arithmetic on the way.
-    COMPARED = enum.auto()  # With another array, and with no arithmetic on the way.
+    COMPARED = enum.auto()  # As the threshold of a row, with no arithmetic on the way.
     INTEGER = enum.auto()  # A cast to one or a test against one, with no factor on the way.
     ANGLE = enum.auto()
     SOFTMAX = enum.auto()  # Or a choice of tokens.
-    CHOICE = enum.auto()  # Of experts.
+    CHOICE = enum.auto()  # Of experts, or of the nearest code.
     # It is, as a whole, an operand of such a product.
     HEAD = enum.auto()
     ROUTER = enum.auto()
@@ -108,6 +108,7 @@ def _loop(eqn: Eqn) -> tuple[Traced, int, int]:
 def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
     needs: dict[Atom, Need] = {}
     made_at = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars}
+    counted: set[Atom] = set()
 
     def add(atoms: Sequence[Atom], more: Iterable[Need]) -> None:
         for atom, need in zip(atoms, more, strict=False):
@@ -122,10 +123,17 @@ def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
             for branch, stream in ((0, 1), (1, 0)):
                 if _comes_from(eqn.invars[branch], eqn.invars[stream], jaxpr, made_at):
                     passed[branch] &= Need.MAGNIFIED
-        if eqn.primitive.name in ("eq", "ne"):
+        if eqn.primitive.name == "convert_element_type":
+            if Need.SUMMED in needs.get(eqn.outvars[0], Need.NONE):
+                counted.update(primitives.variables(eqn.invars))
+        elif eqn.primitive.name in ("eq", "ne"):
             sources = (_source(atom, jaxpr, made_at) for atom in eqn.invars)
             if any(_is_whole_numbers(atom, jaxpr, made_at) for atom in sources):
                 passed = [need | Need.INTEGER for need in passed]
+            if eqn.outvars[0] in counted:  # The derivative of a maximum counts its ties.
+                passed = [need & ~Need.COMPARED for need in passed]
+        elif eqn.primitive.name in primitives.CHOICES and _finds_nearest(eqn, jaxpr, made_at):
+            passed = [need & ~Need.SOFTMAX | Need.CHOICE for need in passed]
         add(eqn.invars, passed)
     return needs
 
@@ -186,8 +194,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
         is_sign = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
         if is_sign or first is second:
             return Need.NONE
-        of_arrays = first.aval.ndim and second.aval.ndim
-        return Need.MAGNIFIED | Need.COMPARED if of_arrays else Need.MAGNIFIED
+        broadcasts = first.aval.ndim == second.aval.ndim and first.aval.shape != second.aval.shape
+        return Need.MAGNIFIED | Need.COMPARED if broadcasts else Need.MAGNIFIED
     # Without indices, as for a median, a sort chooses nothing.
     if is_threshold or (name in primitives.CHOICES and (name, len(eqn.invars)) != ("sort", 1)):
         axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]
@@ -209,10 +217,21 @@ def _source(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> Atom:
 
 
 def _is_whole_numbers(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
-    if isinstance(atom, Literal):
+    if not atom.aval.ndim:  # It is a bound, as in the derivative of `clip`.
         return False
-    is_range = atom in made_at and jaxpr.eqns[made_at[atom]].primitive.name == "iota"
-    return is_range or jnp.issubdtype(atom.aval.dtype, jnp.integer)
+    return _maker(atom, jaxpr, made_at) == "iota" or jnp.issubdtype(atom.aval.dtype, jnp.integer)
+
+
+def _finds_nearest(choice: Eqn, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
+    """Whether it takes the least of distances. However many they are, they are no logits."""
+    scores = _source(choice.invars[0], jaxpr, made_at)
+    is_negated = _maker(scores, jaxpr, made_at) == "neg"
+    return choice.primitive.name in (("argmax", "top_k") if is_negated else ("argmin",))
+
+
+def _maker(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> str:
+    is_made = not isinstance(atom, Literal) and atom in made_at
+    return jaxpr.eqns[made_at[atom]].primitive.name if is_made else ""
 
 
 def _comes_from(branch: Atom, stream: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:

@@ -91,15 +91,16 @@ def _collective(eqn: Eqn, values: Sequence[Value]) -> list[Any] | None:
 
 def _convert(eqn: Eqn, value: Value) -> Value:
     """The program's own casts hold, but for one that changes only a weak type."""
-    new = eqn.params["new_dtype"]
-    dtype = value.dtype if new == eqn.invars[0].aval.dtype else new
+    old, new = eqn.invars[0].aval.dtype, eqn.params["new_dtype"]
+    dtype = value.dtype if new == old else new
     [array] = bind(eqn, [value.to(F32) if dtype == F32 else value.array], new_dtype=dtype)
     if dtype not in FLOATS:
-        return Value(array, facts=value.facts._replace(constant=None, upcast=False))
+        return Value(array, facts=value.facts._replace(constant=None, cast_from=None))
     with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
         constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
-    upcast = new == F32 and (value.facts.upcast or eqn.invars[0].aval.dtype in NARROW)
-    facts = value.facts._replace(constant=constant, upcast=upcast)
+    widens = old == np.dtype(bool) or (old in NARROW and new == F32)
+    cast_from = value.facts.cast_from if new == old else old if widens else None
+    facts = value.facts._replace(constant=constant, cast_from=cast_from)
     return Value(array, value.stored, facts, value.uncast_for(dtype))
 
 
@@ -112,10 +113,7 @@ def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     if moved.is_scalar and eqn.primitive.name in primitives.MOVES:
         return [Value(y, facts=Facts(True, moved.facts.constant)) for y in arrays]
     if not (moved.leaf and _is_view(eqn)):
-        # Rows that are looked up are activations, and so is a vector that is broadcast.
-        is_repeated = eqn.primitive.name in primitives.MOVES and _is_matrix(eqn.invars[0])
-        leaf = moved.leaf._replace(altered=True) if moved.leaf and is_repeated else None
-        return [Value(y, facts=Facts(leaf=leaf, upcast=moved.facts.upcast)) for y in arrays]
+        return [Value(y, facts=Facts(cast_from=moved.facts.cast_from)) for y in arrays]
     in_fp8 = (moved.stored and stored.moved(eqn, moved.stored, indices)) or [None] * len(arrays)
     # A squeeze or an unstack drops the axis that was numbered.
     drops_axis = eqn.outvars[0].aval.ndim < eqn.invars[0].aval.ndim
@@ -168,7 +166,7 @@ def _following(eqn: Eqn, values: Sequence[Value], result: Any) -> Value:
     weight = next((v for v in arrays if v.leaf and jax.typeof(v.array).shape == shape), None)
     if weight is None or eqn.outvars[0].aval.dtype not in FLOATS:
         return Value(result)
-    facts = weight.facts._replace(upcast=False)
+    facts = weight.facts._replace(cast_from=None)
     if name not in SCALING or len(arrays) > 1 or (name == "div" and weight is values[1]):
         return Value(result, facts=facts).changing_leaf(altered=True)
     constant = next((value.facts.constant for value in values if value is not weight), None)
@@ -183,7 +181,8 @@ def traced_to_weights(eqn: Eqn, values: Sequence[Value], results: list[Value]) -
     weights = {
         atom.aval.shape: value.leaf._replace(altered=True)
         for atom, value in zip(eqn.invars, values, strict=True)
-        if value.leaf and value.is_float and _is_matrix(atom)
+        # One that is altered already may be an activation, to which a position was added.
+        if value.leaf and not value.leaf.altered and value.is_float and _is_matrix(atom)
     }
     if not weights or _multiplies_matrices(eqn):
         return results

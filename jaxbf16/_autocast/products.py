@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
@@ -92,7 +93,7 @@ def decide(
 
     choice = _by_rule(eqn, rule) if rule else _by_default(eqn, values, side, need, precision)
     # Casting both operands to float32 is the other way to ask for a float32 result.
-    is_upcast = all(value.facts.upcast for value in values[:2])
+    is_upcast = all(map(_is_upcast, values[:2]))
     out_dtype = F32 if is_upcast or _has_wide_result(eqn, need, choice) else choice.dtype
     found.add(Finding(Kind.FP8) if choice.recipe else Finding(Kind.NOT_FP8, choice.remark))
     if choice.remark == ALTERED:
@@ -184,16 +185,16 @@ def _by_default(
     leaf = None if side is None else values[side].leaf
     role = needs.role_of(need) | (leaf.role if leaf else Need.NONE)
     why = _why_not_fp8(eqn, side, leaf, need & Need.RETURNED | role, precision)
-    upcast = [i for i in (0, 1) if values[i].facts.upcast]
-    # An upcast weight may be mere promotion, and two upcast operands are exact in 16 bits.
-    asks_for_f32 = len(upcast) == 1 and side not in upcast
-    if as_written := _why_operands_stay(eqn, need, role if why else Need.NONE, asks_for_f32):
+    as_written = _why_operands_stay(eqn, values, need, role if why else Need.NONE)
+    if why and Need.HEAD in role and _asks_for_wide_operands(values, side, precision.dtype):
+        as_written = as_written or "it asks for float32 logits"
+    if as_written:
         declared = {atom.aval.dtype for atom in eqn.invars[:2]}
         return Choice(declared.pop() if len(declared) == 1 else F32, remark=as_written)
     return Choice(precision.dtype, None if why else precision.fp8, why)
 
 
-def _why_operands_stay(eqn: Eqn, need: Need, role: Need, asks_for_f32: bool) -> str:
+def _why_operands_stay(eqn: Eqn, values: Sequence[Value], need: Need, role: Need) -> str:
     """Why rounding an operand would change the result too much, or nothing."""
     if Need.INTEGER in need:
         return "it gives integers"
@@ -202,7 +203,30 @@ def _why_operands_stay(eqn: Eqn, need: Need, role: Need, asks_for_f32: bool) -> 
     # Coordinates meet their frequencies in a short sum, where 16 bits would gain nothing.
     if Need.ANGLE in need and _sums_fewer_than(BLOCK, eqn):
         return "it gives angles"
-    return "it asks for float32 logits" if asks_for_f32 and Need.HEAD in role else ""
+    return "it is a lookup" if _is_lookup(eqn, values) else ""
+
+
+def _is_lookup(eqn: Eqn, values: Sequence[Value]) -> bool:
+    """Whether a mask, such as a one-hot, picks single numbers from the other operand."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    contracted, batch = eqn.params["dimension_numbers"]
+    return any(
+        values[1 - i].facts.cast_from == np.dtype(bool)
+        and eqn.invars[i].aval.ndim == len(contracted[i]) + len(batch[i])
+        for i in (0, 1)
+    )
+
+
+def _is_upcast(value: Value) -> bool:
+    return value.facts.cast_from is not None and value.facts.cast_from in NARROW
+
+
+def _asks_for_wide_operands(values: Sequence[Value], side: int | None, dtype: DType) -> bool:
+    """Whether an activation was cast up, and `dtype` would round an operand."""
+    is_exact = all(_is_upcast(value) and value.facts.cast_from == dtype for value in values[:2])
+    # The cast of a weight alone may be mere promotion.
+    return not is_exact and any(_is_upcast(values[i]) for i in (0, 1) if i != side)
 
 
 def _why_not_fp8(

@@ -67,13 +67,13 @@ class Facts(NamedTuple):
     Attributes:
         uniform: Whether it is a scalar, or the broadcast of one.
         constant: That scalar, if it is known.
-        upcast: Whether the program has cast it from 16 bits to float32, and only moved it since.
+        cast_from: The narrower dtype that the program has cast it from, if it has only moved since.
     """
 
     uniform: bool = False
     constant: float | None = None
     leaf: Leaf | None = None
-    upcast: bool = False
+    cast_from: DType | None = None
 
 
 @jax.tree_util.register_dataclass

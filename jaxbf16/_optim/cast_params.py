@@ -24,7 +24,7 @@ STATISTICS = re.compile(r"batch_?stats?", re.IGNORECASE)
 PRECISE = re.compile(
     r"(^|_)(a_?log|a_param|dt_bias|(correction|experts?|score|router|routing|gate|moe)_bias"
     r"|decay|sinks|temperature|inv_freq|freqs?|frequencies|rope|rotary|cos|sin"
-    r"|log|lambda|real|imag)(_|$)",
+    r"|dt|log|lambda|real|imag)(_|$)",
     re.IGNORECASE,
 )
 WEIGHT = re.compile(
@@ -63,7 +63,7 @@ def cast_params(
         return params
     leaves = list(_walk(params, (), ()))
     sizes = Counter(_named(keys)[:-1] for keys, _, _ in leaves)
-    twins = Counter((_named(keys)[:-2], leaf.shape) for keys, _, leaf in leaves if is_array(leaf))
+    gated = {_named(keys)[:-2] for keys, _, _ in leaves if "up" in words_in(*_named(keys)[-2:-1])}
     layers = {
         _named(keys)[:-1]: sizes[_named(keys)[:-1]]
         for keys, _, leaf in leaves
@@ -77,8 +77,8 @@ def cast_params(
             return bool(keeps(".".join(keys), leaf))
         if narrow == F32 or not keys:
             return False
-        # Under this name, only the gate of a SwiGLU has a twin beside it.
-        if may_be_router(".".join(_named(keys))) and twins[_named(keys)[:-2], leaf.shape] < 2:
+        # Under this name, only the gate of a SwiGLU has an `up` beside it.
+        if may_be_router(".".join(_named(keys))) and _named(keys)[:-2] not in gated:
             return True
         pays = _is_weight(keys, leaf) or _is_bias(keys, layers)
         return _needs_precision(keys, classes) or not pays
@@ -129,7 +129,8 @@ def _is_weight(keys: Names, leaf: Any) -> bool:
     if _name(keys).isdigit():  # It is in a list or a tuple.
         return leaf.ndim > 1
     # A stack of vectors is seldom square, and has fewer axes than a convolution's kernel.
-    is_matrix = leaf.size >= SMALL_TABLE or leaf.ndim > 3 or len(set(leaf.shape)) == 1
+    is_square = len(set(leaf.shape)) == 1 and _name(keys) != "A"  # That one is a recurrence's.
+    is_matrix = leaf.size >= SMALL_TABLE or leaf.ndim > 3 or is_square
     return long_axes > 2 or (long_axes == 2 and is_matrix) or bool(WEIGHT.fullmatch(_name(keys)))
 
 

@@ -121,6 +121,25 @@ def test_coordinates_are_not_rounded_on_their_way_to_an_angle(run):
     assert_close(features, np.sin([[1001, 204.7]]), 1e-3)
 
 
+@pytest.mark.usefixtures("on_cpu")
+def test_a_one_hot_picks_a_number_as_it_is(run):
+    def noise_level(schedule, t):
+        return jnp.sqrt(1 - jax.nn.one_hot(t, 2) @ schedule)
+
+    found = run(autocast(noise_level))(np.float32([0.9999, 0.9996]), np.int32([0, 1]))
+    assert_close(found, np.array([0.01, 0.02]), 1e-3)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("least", [jnp.argmin, lambda d, axis: jnp.argmax(-d, axis)])
+def test_the_nearest_of_many_codes_is_found(least, rng, run):
+    def nearest(codes, z):
+        return least((codes**2).sum(-1) - 2 * z @ codes.T, -1)
+
+    codes = 4 + rng.standard_normal((2048, 8), F32) / 4
+    assert run(autocast(nearest))(codes, codes[:100]).tolist() == list(range(100))
+
+
 def test_two_upcast_operands_ask_for_a_float32_result(run):
     def fn(w, x):
         return (x.astype(F32) @ w.astype(F32).T - 4096).astype(BF16) @ W.astype(BF16)

@@ -208,7 +208,6 @@ ALTERATIONS = {
     "einsum": lambda w: jnp.einsum("ij,j->ij", w, jnp.arange(128.0)),
     "scatter": lambda w: w.at[0].set(0),
     "permutation": lambda w: w[:, np.arange(128)[::-1]],
-    "repetition": lambda w: jnp.repeat(w, 2, 1),
     "rounding": lambda w: lax.reduce_precision(w, 8, 7),
     "branch": lambda w: lax.cond(w[0, 0] > 0, lambda: w.T, lambda: w),
 }
@@ -248,6 +247,25 @@ def test_a_prequantized_that_is_kept_out_of_fp8_warns(rng):
 def test_scores_that_are_compared_with_their_best_are_a_routers(choose):
     fn = in_fp8(lambda p, x: choose(jax.nn.sigmoid(x @ p["up"] @ p["gate"])))
     assert precisions(fn, {"up": W, "gate": W}, X) == {"up": "FP8", "gate": "float32"}
+
+
+@pytest.mark.parametrize(
+    "after",
+    [lambda y: y.max(0), lambda y: jnp.clip(y, -7, 7), lambda y: jax.nn.softmax(y @ y.T) @ y],
+    ids=["pooling", "clip", "attention"],
+)
+def test_the_comparisons_in_a_derivative_choose_nothing(after):
+    fn = in_fp8(jax.grad(lambda p, x: after(x @ p["up"]).sum(), 1))
+    assert fp8_paths(fn, {"up": W}, X) == ["up", "up"]
+    assert "float32" not in [precision for _, _, precision, *_ in rows_of(fn, {"up": W}, X)]
+
+
+def test_a_position_that_is_broadcast_does_not_make_an_activation_a_weight():
+    def fn(params, x):
+        return (x + jnp.broadcast_to(params["pos"], x.shape)) @ jnp.tril(params["masked"])
+
+    args = {"pos": X, "masked": W}, shaped(2, 8, 128)
+    assert fp8_paths(autocast(fn, rules={"masked": Recipe()}), *args) == ["masked"]
 
 
 def test_promotion_and_a_quantized_result_do_not_cost_fp8():

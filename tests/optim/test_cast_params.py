@@ -65,6 +65,7 @@ def test_other_names_are_cast():
         ("rope.freqs_cis", (4096, 64)),
         ("attention.slopes", (1, 32, 1, 1)),
         ("thresholds", (61, 256)),
+        ("ssm.A", (64, 64)),
         ("ssm.Lambda_im", (64, 256)),
         ("lru.theta_log", (64, 256)),
     ],
@@ -78,7 +79,7 @@ def test_vectors_and_tables_whose_precision_matters_are_spared(path, shape):
     assert "up" not in kept_wide(cast_params(params | {"up": MATRIX}))
 
 
-def test_a_gate_is_a_router_unless_it_has_a_twin():
+def test_a_gate_is_a_router_unless_an_up_is_beside_it():
     layer = {"weight": MATRIX}
     params = {"mlp": {"gate": layer}, "ffn": {"gate": layer, "up": layer}}
     assert kept_wide(cast_params(params)) == {"mlp.gate.weight"}
