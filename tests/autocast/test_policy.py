@@ -108,7 +108,8 @@ def test_a_result_is_float32_where_its_rounding_would_show(after, dtype, run):
 )
 def test_a_product_that_gives_indices_is_not_rounded(as_index, run):
     def look_up(table, i):
-        return as_index(jax.nn.one_hot(i, len(table)) @ table)
+        # A product with a vector would stay wide in any case, as a lookup.
+        return as_index((jax.nn.one_hot(i, len(table)) @ table[:, None])[:, 0])
 
     found = run(autocast(look_up))(np.arange(2000, dtype=F32), np.int32([257, 1001]))
     assert found.tolist() == [257, 1001]
