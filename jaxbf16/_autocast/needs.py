@@ -160,8 +160,7 @@ def _of_operands(eqn: Eqn, of_results: Needs) -> list[Need]:
     need = _union(of_results)
     if name == "pow":
         return [_before(eqn, need), _before(eqn, need) | Need.MAGNIFIED]
-    # An `einsum` that sums nothing is a multiplication.
-    if name in primitives.PRODUCTS and (name != "dot_general" or params["dimension_numbers"][0][0]):
+    if primitives.contracts(eqn):
         return [role_of(need)] * len(eqn.invars)
     is_opaque = name in primitives.KERNELS or primitives.is_ours(eqn)
     return [Need.NONE if is_opaque else _before(eqn, need)] * len(eqn.invars)
@@ -208,11 +207,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
 
 def _source(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> Atom:
     """The array that it is a view of, with all its elements."""
-    while not isinstance(atom, Literal) and atom in made_at:
-        eqn = jaxpr.eqns[made_at[atom]]
-        if eqn.primitive.name not in primitives.VIEWS - primitives.SLICES:
-            break
-        atom = eqn.invars[0]
+    while _maker(atom, jaxpr, made_at) in primitives.VIEWS - primitives.SLICES:
+        atom = jaxpr.eqns[made_at[atom]].invars[0]
     return atom
 
 

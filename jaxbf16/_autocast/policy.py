@@ -197,8 +197,5 @@ def _is_matrix(atom: Atom) -> bool:
 
 
 def _multiplies_matrices(eqn: Eqn) -> bool:
-    name = eqn.primitive.name
-    if name == "dot_general":  # An `einsum` that sums nothing is a multiplication.
-        return bool(eqn.params["dimension_numbers"][0][0])
-    is_product = name in primitives.PRODUCTS | primitives.KERNELS or primitives.is_ours(eqn)
-    return is_product or primitives.holds_product(eqn)
+    is_opaque = eqn.primitive.name in primitives.KERNELS or primitives.is_ours(eqn)
+    return is_opaque or primitives.contracts(eqn) or primitives.holds_product(eqn)

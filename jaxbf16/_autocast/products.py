@@ -92,9 +92,7 @@ def decide(
         return Decision(None, side, eqn.outvars[0].aval.dtype, note._replace(remark=why))
 
     choice = _by_rule(eqn, rule) if rule else _by_default(eqn, values, side, need, precision)
-    # Casting both operands to float32 is the other way to ask for a float32 result.
-    is_upcast = all(map(_is_upcast, values[:2]))
-    out_dtype = F32 if is_upcast or _has_wide_result(eqn, need, choice) else choice.dtype
+    out_dtype = F32 if _has_wide_result(eqn, values, need, choice) else choice.dtype
     found.add(Finding(Kind.FP8) if choice.recipe else Finding(Kind.NOT_FP8, choice.remark))
     if choice.remark == ALTERED:
         text = (
@@ -185,16 +183,16 @@ def _by_default(
     leaf = None if side is None else values[side].leaf
     role = needs.role_of(need) | (leaf.role if leaf else Need.NONE)
     why = _why_not_fp8(eqn, side, leaf, need & Need.RETURNED | role, precision)
-    as_written = _why_operands_stay(eqn, values, need, role if why else Need.NONE)
-    if why and Need.HEAD in role and _asks_for_wide_operands(values, side, precision.dtype):
-        as_written = as_written or "it asks for float32 logits"
-    if as_written:
+    role = role if why else Need.NONE  # The user's own `skip` can put a router or a head in FP8.
+    if as_written := _why_operands_stay(eqn, values, side, need, role, precision.dtype):
         declared = {atom.aval.dtype for atom in eqn.invars[:2]}
         return Choice(declared.pop() if len(declared) == 1 else F32, remark=as_written)
     return Choice(precision.dtype, None if why else precision.fp8, why)
 
 
-def _why_operands_stay(eqn: Eqn, values: Sequence[Value], need: Need, role: Need) -> str:
+def _why_operands_stay(
+    eqn: Eqn, values: Sequence[Value], side: int | None, need: Need, role: Need, dtype: DType
+) -> str:
     """Why rounding an operand would change the result too much, or nothing."""
     if Need.INTEGER in need:
         return "it gives integers"
@@ -203,7 +201,11 @@ def _why_operands_stay(eqn: Eqn, values: Sequence[Value], need: Need, role: Need
     # Coordinates meet their frequencies in a short sum, where 16 bits would gain nothing.
     if Need.ANGLE in need and _sums_fewer_than(BLOCK, eqn):
         return "it gives angles"
-    return "it is a lookup" if _is_lookup(eqn, values) else ""
+    if _is_lookup(eqn, values):
+        return "it is a lookup"
+    if Need.HEAD in role and _asks_for_wide_operands(values, side, dtype):
+        return "it asks for float32 logits"
+    return ""
 
 
 def _is_lookup(eqn: Eqn, values: Sequence[Value]) -> bool:
@@ -255,9 +257,10 @@ def _asks_for_wide_result(eqn: Eqn) -> bool:
     return narrow and eqn.outvars[0].aval.dtype == F32
 
 
-def _has_wide_result(eqn: Eqn, need: Need, choice: Choice) -> bool:
+def _has_wide_result(eqn: Eqn, values: Sequence[Value], need: Need, choice: Choice) -> bool:
     declared = eqn.outvars[0].aval.dtype
-    if _asks_for_wide_result(eqn):
+    # Casting both operands to float32 is the other way to ask for a float32 result.
+    if _asks_for_wide_result(eqn) or all(map(_is_upcast, values[:2])):
         return True
     if Need.MAGNIFIED in need:
         # The logits of a whole vocabulary are a model's largest array, so they stay as declared.

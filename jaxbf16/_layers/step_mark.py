@@ -15,7 +15,7 @@ from jaxbf16._core.quantized import BLOCK
 from jaxbf16._sharding.linear_maps import vary_together
 
 # The mark's norm over dw's. This is too little to change the gradient's norm in float32. But scales
-# are about 1e-4 of their weight in norm, so a step that moves the weight moves them too.
+# are about 1e-4 of their weight in norm, so only a step near float32's resolution goes unseen.
 SHARE = 2.0**-12
 
 mark_p = Primitive("jaxbf16_step_mark")  # It takes the two tangents, and gives the first.

@@ -59,6 +59,14 @@ def is_ours(eqn: Eqn) -> bool:
     return isinstance(eqn.params.get("layer"), Layer) or isinstance(eqn.params.get("op"), Gemm)
 
 
+def contracts(eqn: Eqn) -> bool:
+    """Whether it is one of JAX's products. An `einsum` that sums nothing is a multiplication."""
+    name = eqn.primitive.name
+    return (
+        bool(eqn.params["dimension_numbers"][0][0]) if name == "dot_general" else name in PRODUCTS
+    )
+
+
 def programs_in(eqn: Eqn) -> list[compat.Traced]:
     body = compat.body_of(eqn)
     return list(jaxprs_in_params(eqn.params)) if body is None else [body]
