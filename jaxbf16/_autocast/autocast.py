@@ -103,5 +103,5 @@ def _interpret(
         for i, leaf in enumerate(jax.tree.leaves(arguments))
         if is_array(leaf)
     ]
-    results = interpreter.run(call.traced, values, needs.of_outputs(call.traced))
+    results = interpreter.start(call.traced, values, needs.of_outputs(call.traced))
     return call.result(as_declared(results, call.traced.jaxpr.outvars))

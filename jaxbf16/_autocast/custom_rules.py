@@ -71,7 +71,7 @@ def in_custom_vjp(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Val
             return jax.vjp(of, at)
 
         traced, (_, pullback) = jax.make_jaxpr(linearized, return_shape=True)(*types)
-        results = runner.run(traced, _with_facts([p.value for p in primals], facts), needs)
+        results = runner.start(traced, _with_facts([p.value for p in primals], facts), needs)
         count = len(eqn.outvars)
         declared = jax.tree.structure(pullback), tuple(traced.out_avals[count:])
         kept = _Pullback([result.array for result in results[count:]], declared)
@@ -112,7 +112,7 @@ def in_custom_vmap(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Va
         operands, axes = _with_facts(arrays, facts), [0 if own else None for own in is_mapped]
         mapped = jax.vmap(lambda *x: rebinding.bind(eqn, x), tuple(axes), axis_size=size)
         traced = jax.make_jaxpr(mapped)(*as_declared(operands, eqn.invars))
-        results = as_declared(runner.run(traced, operands, needs), eqn.outvars)
+        results = as_declared(runner.start(traced, operands, needs), eqn.outvars)
         return results, [True] * len(results)
 
     return list(map(Value, custom(*(value.array for value in values))))
@@ -149,4 +149,4 @@ def _as_tangent_of(primal: Any, tangent: Value) -> Any:
 def _call(runner: Runner, fn: Callable[..., Any], types: Any, values: Sequence[Value]) -> Any:
     """Traces `fn` on the pytree of arguments `types`, and runs it on `values`, their leaves."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
-    return jax.tree.unflatten(jax.tree.structure(shapes), runner.run(traced, values, ()))
+    return jax.tree.unflatten(jax.tree.structure(shapes), runner.derive(traced, values))

@@ -30,11 +30,21 @@ def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
 
     sides = (1, 0) if eqn.primitive.name == "dot_general" else (1,)
     candidates = [i for i in sides if values[i].leaf and eqn.invars[i].aval.ndim > 1]
+    candidates = [i for i in candidates if values[i].unrepeated] or [
+        i for i in candidates if not _holds_a_batch(eqn, i, values[i])
+    ]
     # Both are activations, to which a parameter such as a position was added.
     leaves = {values[i].leaf for i in candidates}
     if len(candidates) == 2 and all(leaf and leaf.altered for leaf in leaves):
         return None
     return max(candidates, key=rank, default=None)
+
+
+def _holds_a_batch(eqn: Eqn, side: int, repeated: Value) -> bool:
+    """Whether its copies fill the leading axis or a batch axis, as those of learned queries do."""
+    batch = eqn.params["dimension_numbers"][1][side] if eqn.primitive.name == "dot_general" else ()
+    copies = repeated.leaf.copies if repeated.leaf else ()
+    return any(eqn.invars[side].aval.shape[axis] in copies for axis in (0, *batch))
 
 
 def obstacle(eqn: Eqn) -> str:

@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 
 from jaxbf16._autocast import calls, custom_rules, fusion, loops, needs, opaque, patterns, policy
 from jaxbf16._autocast.findings import Finding, Findings
+from jaxbf16._autocast.marks import Marks
 from jaxbf16._autocast.needs import Need, Needs
 from jaxbf16._autocast.products import Decision, decide, product
 from jaxbf16._autocast.rules import Precision
@@ -53,10 +54,21 @@ class Interpreter:
 
     precision: Precision
     recomputes: bool = True
+    marks: Marks = dataclasses.field(default_factory=Marks)
     found: set[Finding] = dataclasses.field(default_factory=set, compare=False)
 
     def keeping_all(self) -> "Interpreter":
         return dataclasses.replace(self, recomputes=False)
+
+    def start(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
+        """Runs a program that was traced by itself, and so is in no other's graph."""
+        marks = self.marks.for_program(traced)
+        return dataclasses.replace(self, marks=marks).run(traced, values, of_results)
+
+    def derive(self, traced: Traced, values: Sequence[Value]) -> Values:
+        """Like `start`, for the rule of a custom derivative."""
+        marks = self.marks.for_program(traced, is_derivative=True)
+        return dataclasses.replace(self, marks=marks).run(traced, values, ())
 
     def run(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
         jaxpr = compat.opened(traced)
@@ -94,7 +106,7 @@ class Interpreter:
 
     def _fuse(self, shared: patterns.Shared, scope: "_Scope") -> None:
         def decided(eqn: Eqn, values: Sequence[Value]) -> Decision:
-            need = scope.needs.get(eqn.outvars[0], Need.NONE)
+            need = scope.needs.get(eqn.outvars[0], Need.NONE) | self.marks.of_product(eqn)
             return decide(eqn, values, need, self.precision, self.found)
 
         eqns, results = fusion.run(shared, scope.read, decided)
@@ -104,14 +116,16 @@ class Interpreter:
     def _apply(self, eqn: Eqn, values: Values, of_results: Needs) -> Values:
         kind = compat.kind_of(eqn)
         if kind in COMPILED:
-            context = self.precision, self.recomputes, of_results
+            context = self.precision, self.recomputes, self.marks.inside(eqn), of_results
             results, findings = rebinding.compiled_once(_with_findings, context, eqn, values)
             self.found.update(findings.found)
             return results
         if kind in HIGHER_ORDER:
-            return HIGHER_ORDER[kind](self, eqn, values, of_results)
+            inner = dataclasses.replace(self, marks=self.marks.inside(eqn))
+            return HIGHER_ORDER[kind](inner, eqn, values, of_results)
         if kind in primitives.PRODUCTS:
-            return [product(eqn, values, of_results[0], self.precision, self.found)]
+            need = of_results[0] | self.marks.of_product(eqn)
+            return [product(eqn, values, need, self.precision, self.found)]
         if isinstance(eqn.params.get("layer"), Layer):
             return opaque.our_layer(eqn, values, self.precision, self.found)
         if opaque.is_out_of_reach(eqn):
@@ -156,10 +170,10 @@ class _Scope:
 
 
 def _with_findings(
-    context: tuple[Precision, bool, Needs], eqn: Eqn, values: Values
+    context: tuple[Precision, bool, Marks, Needs], eqn: Eqn, values: Values
 ) -> tuple[Values, Findings]:
-    precision, recomputes, of_results = context
-    own = Interpreter(precision, recomputes)
+    precision, recomputes, marks, of_results = context
+    own = Interpreter(precision, recomputes, marks)
     results = HIGHER_ORDER[compat.kind_of(eqn)](own, eqn, values, of_results)
     return results, Findings(frozenset(own.found))
 

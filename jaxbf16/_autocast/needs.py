@@ -6,14 +6,17 @@ leaves no trace. So `autocast` goes by what becomes of a product's result.
 
 import enum
 import functools
+import math
 import operator
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxbf16._autocast.origins import Origins
 from jaxbf16._core.dtypes import is_narrow
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
@@ -30,7 +33,8 @@ class Need(enum.Flag):
     RETURNED_WIDE = enum.auto()
     RETURNED = enum.auto()
     SUMMED = enum.auto()  # With no arithmetic on the way.
-    COMPARED = enum.auto()  # As the threshold of a row, with no arithmetic on the way.
+    TESTED = enum.auto()  # A ReLU or a comparison with a scalar, with only scalars on the way.
+    THRESHOLD = enum.auto()  # Of a row, with only sums and plain arithmetic on the way.
     INTEGER = enum.auto()  # A cast to one or a test against one, with no factor on the way.
     ANGLE = enum.auto()
     SOFTMAX = enum.auto()  # Or a choice of tokens.
@@ -38,6 +42,10 @@ class Need(enum.Flag):
     # It is, as a whole, an operand of such a product.
     HEAD = enum.auto()
     ROUTER = enum.auto()
+    # Only products have these, from `marks`.
+    CANCELLED = enum.auto()  # A sum with the squared norms of its own operands.
+    RECURRENT = enum.auto()  # Its own operand in a loop's next step, by linear arithmetic alone.
+    CHAINED = enum.auto()  # Like RECURRENT, but its other operand changes at each step too.
 
 
 Needs = tuple[Need, ...]
@@ -73,7 +81,7 @@ def in_program(traced: Traced, of_results: Needs) -> dict[Atom, Need]:
 
 def in_loop(eqn: Eqn, of_results: Needs) -> Needs:
     """Those of the body's results in a `scan` or a `while`, where the next step reads the carry."""
-    body, start, stop = _loop(eqn)
+    body, start, stop = primitives.loop_of(eqn)
     count = stop - start
     # A stack's last layer is no head, for it shares its program with the others.
     needs = (*(need & PRECISION for need in of_results[:count]), *of_results[count:])
@@ -83,6 +91,10 @@ def in_loop(eqn: Eqn, of_results: Needs) -> Needs:
         if wider == needs:
             return needs
         needs = wider
+
+
+def union(needs: Iterable[Need]) -> Need:
+    return functools.reduce(operator.or_, needs, Need.NONE)
 
 
 def role_of(need: Need) -> Need:
@@ -97,42 +109,33 @@ def is_many(size: object) -> bool:
     return isinstance(size, int) and size > MOST_EXPERTS
 
 
-def _loop(eqn: Eqn) -> tuple[Traced, int, int]:
-    """The body, and where the carry starts and stops among its inputs."""
-    if eqn.primitive.name == "scan":
-        return eqn.params["jaxpr"], *compat.scan_carry_range(eqn)
-    start = eqn.params["body_nconsts"]
-    return eqn.params["body_jaxpr"], start, start + len(eqn.outvars)
-
-
 def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
     needs: dict[Atom, Need] = {}
-    made_at = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars}
-    counted: set[Atom] = set()
+    origins = Origins(jaxpr)
 
     def add(atoms: Sequence[Atom], more: Iterable[Need]) -> None:
         for atom, need in zip(atoms, more, strict=False):
-            if need and not isinstance(atom, Literal) and _is_float(atom):
-                needs[atom] = needs.get(atom, Need.NONE) | need
+            if need and not isinstance(atom, Literal):
+                # Of a mask, it matters only whether it is counted.
+                own = need if _is_float(atom) else need & Need.SUMMED
+                needs[atom] = needs.get(atom, Need.NONE) | own
 
     add(jaxpr.outvars, of_results)
     for eqn in reversed(jaxpr.eqns):
-        passed = _of_operands(eqn, tuple(needs.get(v, Need.NONE) for v in eqn.outvars))
-        if eqn.primitive.name == "add" and passed[0] & ~Need.MAGNIFIED:
+        name, own = eqn.primitive.name, tuple(needs.get(v, Need.NONE) for v in eqn.outvars)
+        passed = _of_operands(eqn, own)
+        if name == "add" and passed[0] & ~Need.MAGNIFIED:
             # What a block adds to the residual stream is no model's result, and holds no logits.
             for branch, stream in ((0, 1), (1, 0)):
-                if _comes_from(eqn.invars[branch], eqn.invars[stream], jaxpr, made_at):
+                if origins.comes_from(eqn.invars[branch], eqn.invars[stream]):
                     passed[branch] &= Need.MAGNIFIED
-        if eqn.primitive.name == "convert_element_type":
-            if Need.SUMMED in needs.get(eqn.outvars[0], Need.NONE):
-                counted.update(primitives.variables(eqn.invars))
-        elif eqn.primitive.name in ("eq", "ne"):
-            sources = (_source(atom, jaxpr, made_at) for atom in eqn.invars)
-            if any(_is_whole_numbers(atom, jaxpr, made_at) for atom in sources):
-                passed = [need | Need.INTEGER for need in passed]
-            if eqn.outvars[0] in counted:  # The derivative of a maximum counts its ties.
-                passed = [need & ~Need.COMPARED for need in passed]
-        elif eqn.primitive.name in primitives.CHOICES and _finds_nearest(eqn, jaxpr, made_at):
+        if name in primitives.COMPARISONS:
+            passed = _of_compared(eqn, own[0], origins)
+        elif name == "sub" and Need.TESTED in own[0]:
+            passed = list(map(operator.or_, passed, _of_threshold(eqn)))
+        elif name == "reduce_sum" and Need.CHOICE in own[0] and _sums_groups(eqn, origins):
+            passed = [passed[0] | Need.CHOICE]
+        elif name in primitives.CHOICES and _finds_nearest(eqn, origins):
             passed = [need & ~Need.SOFTMAX | Need.CHOICE for need in passed]
         add(eqn.invars, passed)
     return needs
@@ -152,14 +155,18 @@ def _of_operands(eqn: Eqn, of_results: Needs) -> list[Need]:
         return [Need.NONE] * params["cond_nconsts"] + inside
     if name == "cond":
         branches = (_of_inputs(branch, of_results) for branch in params["branches"])
-        return [Need.NONE, *map(_union, zip(*branches, strict=True))]
+        return [Need.NONE, *map(union, zip(*branches, strict=True))]
     if (body := compat.body_of(eqn)) is not None:
         return _of_inputs(body, of_results)
     if name in ("optimization_barrier", "device_put"):
         return list(of_results)
-    need = _union(of_results)
+    need = union(of_results)
+    if name == "select_n":  # A mask that selects terms is not counted.
+        return [Need.NONE] + [need] * (len(eqn.invars) - 1)
     if name == "pow":
         return [_before(eqn, need), _before(eqn, need) | Need.MAGNIFIED]
+    if name == "div" and (Need.TESTED | Need.MAGNIFIED) in need:  # It is a relative margin.
+        return [_before(eqn, need) | Need.TESTED, _before(eqn, need)]
     if primitives.contracts(eqn):
         return [role_of(need)] * len(eqn.invars)
     is_opaque = name in primitives.KERNELS or primitives.is_ours(eqn)
@@ -170,6 +177,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
     """The need of a first-order operation's operands, given that of its results."""
     name = eqn.primitive.name
     if name == "convert_element_type":
+        if not _is_float(eqn.invars[0]):
+            return need
         if not _is_float(eqn.outvars[0]):
             is_integer = jnp.issubdtype(eqn.params["new_dtype"], jnp.integer)
             return Need.MAGNIFIED | Need.INTEGER if is_integer else Need.NONE
@@ -181,75 +190,95 @@ def _before(eqn: Eqn, need: Need) -> Need:
     if name in ("exp", "exp2") and Need.SUMMED in need:
         need |= Need.SOFTMAX
     # Comparing scores with their largest, or their k-th largest, chooses as `top_k` does.
-    is_threshold = Need.COMPARED in need and name in ("sort", "reduce_max", "reduce_min")
-    need &= ~(Need.SUMMED | Need.COMPARED)
+    is_threshold = Need.THRESHOLD in need and name in ("sort", "reduce_max", "reduce_min")
+    need &= ~Need.SUMMED
     if name not in _INDEX_ARITHMETIC:
         need &= ~Need.INTEGER
+    if name not in primitives.ARITHMETIC and name not in primitives.SUMS:
+        need &= ~Need.THRESHOLD
+    if name not in primitives.ARITHMETIC or sum(bool(x.aval.shape) for x in eqn.invars) > 1:
+        need &= ~Need.TESTED
     if name in primitives.SUMS:
         return need & ~LOGITS | Need.SUMMED
-    if name in primitives.COMPARISONS:
-        # Rounding keeps a sign, and a NaN.
-        first, second = eqn.invars
-        is_sign = any(isinstance(atom, Literal) and not np.any(atom.val) for atom in eqn.invars)
-        if is_sign or first is second:
-            return Need.NONE
-        broadcasts = first.aval.ndim == second.aval.ndim and first.aval.shape != second.aval.shape
-        return Need.MAGNIFIED | Need.COMPARED if broadcasts else Need.MAGNIFIED
     # Without indices, as for a median, a sort chooses nothing.
     if is_threshold or (name in primitives.CHOICES and (name, len(eqn.invars)) != ("sort", 1)):
         axes = [eqn.params[key] for key in _CHOICE_AXES if key in eqn.params] or [-1]
-        samples = any(is_many(eqn.invars[0].aval.shape[axis]) for axis in np.ravel(axes))
-        return need & ~LOGITS | Need.MAGNIFIED | (Need.SOFTMAX if samples else Need.CHOICE)
+        return need & ~LOGITS | _of_choice(eqn.invars[0].aval.shape[i] for i in np.ravel(axes))
+    if name == "sign" or (name == "max" and any(map(_is_zero, eqn.invars))):
+        need |= Need.TESTED
     if name in _ANGLES:
         need |= Need.ANGLE
     return need | Need.MAGNIFIED if name in _MAGNIFYING else need
 
 
-def _source(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> Atom:
-    """The array that it is a view of, with all its elements."""
-    while _maker(atom, jaxpr, made_at) in primitives.VIEWS - primitives.SLICES:
-        atom = jaxpr.eqns[made_at[atom]].invars[0]
-    return atom
+def _of_choice(sizes: Iterable[int]) -> Need:
+    return Need.MAGNIFIED | (Need.SOFTMAX if any(map(is_many, sizes)) else Need.CHOICE)
 
 
-def _is_whole_numbers(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
+def _of_compared(eqn: Eqn, of_result: Need, origins: Origins) -> list[Need]:
+    first, second = eqn.invars
+    if first is second:  # Rounding keeps a NaN.
+        return []
+    is_sign, is_counted = _is_zero(first) or _is_zero(second), Need.SUMMED in of_result
+    need = Need.NONE if is_sign else Need.MAGNIFIED  # Rounding keeps a sign.
+    is_equality = eqn.primitive.name in ("eq", "ne")
+    if is_equality and any(_is_whole_numbers(origins.source(x), origins) for x in eqn.invars):
+        need |= Need.INTEGER
+    # The derivative of a maximum looks for the element that gave it, and counts the ties.
+    counts_ties = is_equality and is_counted and origins.is_made_by(second, "reshape")
+    if counts_ties or (eqn.primitive.name in ("eq", "gt") and origins.meet_in_extremum(eqn.invars)):
+        return [need, need]
+    if not (first.aval.shape and second.aval.shape) and (is_sign or not is_equality):
+        need |= Need.TESTED
+        # Differences of pairs that are not counted may be the input of a ReLU.
+        difference = origins.maker(first if first.aval.shape else second)
+        if is_counted and difference and difference.primitive.name == "sub":
+            need |= _of_pairs(difference)
+    return [need | _of_pairs(eqn) | own for own in _of_threshold(eqn)]
+
+
+def _of_pairs(eqn: Eqn) -> Need:
+    """To compare each element of a row with all the others is to rank them."""
+    first, second = (atom.aval.shape for atom in eqn.invars)
+    if first == second or Counter(first) != Counter(second):
+        return Need.NONE
+    return _of_choice(a for a, b in zip(first, second, strict=True) if a != b)
+
+
+def _of_threshold(eqn: Eqn) -> list[Need]:
+    """Of the operands of a comparison, the one that is the same along a row is its threshold."""
+    whole = eqn.outvars[0].aval.shape
+    shapes = (atom.aval.shape or (1,) for atom in eqn.invars)
+    return [
+        Need.THRESHOLD if len(own) == len(whole) and own != whole else Need.NONE for own in shapes
+    ]
+
+
+def _sums_groups(eqn: Eqn, origins: Origins) -> bool:
+    """Whether its terms are few enough to be the scores of experts, and are not those of a norm."""
+    [terms], axes = eqn.invars, eqn.params["axes"]
+    size = math.prod(terms.aval.shape[axis] for axis in axes)
+    groups = math.prod(eqn.outvars[0].aval.shape[-1:])
+    is_few = isinstance(size * groups, int) and not is_many(size * groups)
+    maker = origins.maker(origins.source(terms))
+    return is_few and not (maker and primitives.squares(maker))
+
+
+def _is_whole_numbers(atom: Atom, origins: Origins) -> bool:
     if not atom.aval.ndim:  # It is a bound, as in the derivative of `clip`.
         return False
-    return _maker(atom, jaxpr, made_at) == "iota" or jnp.issubdtype(atom.aval.dtype, jnp.integer)
+    return origins.is_made_by(atom, "iota") or jnp.issubdtype(atom.aval.dtype, jnp.integer)
 
 
-def _finds_nearest(choice: Eqn, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
+def _finds_nearest(choice: Eqn, origins: Origins) -> bool:
     """Whether it takes the least of distances. However many they are, they are no logits."""
-    scores = _source(choice.invars[0], jaxpr, made_at)
-    is_negated = _maker(scores, jaxpr, made_at) == "neg"
+    is_negated = origins.is_made_by(origins.source(choice.invars[0]), "neg")
     return choice.primitive.name in (("argmax", "top_k") if is_negated else ("argmin",))
 
 
-def _maker(atom: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> str:
-    is_made = not isinstance(atom, Literal) and atom in made_at
-    return jaxpr.eqns[made_at[atom]].primitive.name if is_made else ""
-
-
-def _comes_from(branch: Atom, stream: Atom, jaxpr: Jaxpr, made_at: dict[Atom, int]) -> bool:
-    """Whether `branch` was computed from `stream`, or from an array that it is a view of."""
-    stream = _source(stream, jaxpr, made_at)
-    if isinstance(branch, Literal) or isinstance(stream, Literal):
-        return False
-    first, pending, seen = made_at.get(stream, -1), [branch], set()
-    while pending:
-        at = made_at.get(pending.pop(), -1)
-        if at > first and at not in seen:
-            seen.add(at)
-            operands = primitives.variables(jaxpr.eqns[at].invars)
-            if stream in operands:
-                return True
-            pending += operands
-    return False
+def _is_zero(atom: Atom) -> bool:
+    return isinstance(atom, Literal) and not np.any(atom.val)
 
 
 def _is_float(atom: Atom) -> bool:
     return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
-
-
-def _union(needs: Iterable[Need]) -> Need:
-    return functools.reduce(operator.or_, needs, Need.NONE)

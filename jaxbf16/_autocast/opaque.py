@@ -52,9 +52,9 @@ def out_of_reach(
     """Runs it as it is written, and warns if a product in it could have been narrower."""
     name, products = eqn.primitive.name, _products_in(eqn)
     leaves = [
-        value.leaf
+        value.unrepeated
         for value, atom in zip(values, eqn.invars, strict=True)
-        if value.leaf and value.is_float and _is_large_matrix(atom.aval.shape)
+        if value.unrepeated and value.is_float and _is_large_matrix(atom.aval.shape)
     ]
     note = note_on(Leaf.joined(leaves) if leaves else None, precision)
     # Nothing shows what a foreign function does with a weight.

@@ -112,6 +112,9 @@ def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     arrays = [Value(y).to(moved.dtype) for y in results]
     if moved.is_scalar and eqn.primitive.name in primitives.MOVES:
         return [Value(y, facts=Facts(True, moved.facts.constant)) for y in arrays]
+    if moved.leaf and (copies := _copies(eqn)) and _is_matrix(eqn.invars[0]):
+        leaf = moved.leaf._replace(copies=moved.leaf.copies + copies)
+        return [moved.holding(arrays[0]).with_leaf(leaf)]
     if not (moved.leaf and _is_view(eqn)):
         return [Value(y, facts=Facts(cast_from=moved.facts.cast_from)) for y in arrays]
     in_fp8 = (moved.stored and stored.moved(eqn, moved.stored, indices)) or [None] * len(arrays)
@@ -124,8 +127,18 @@ def _move(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     ]
 
 
+def _copies(eqn: Eqn) -> tuple[int, ...]:
+    """How many times it repeats its operand, for each axis along which it does."""
+    if eqn.primitive.name == "tile":
+        return tuple(count for count in eqn.params["reps"] if count != 1)
+    if eqn.primitive.name != "broadcast_in_dim":
+        return ()
+    old = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))
+    return tuple(n for axis, n in enumerate(eqn.outvars[0].aval.shape) if n != old.get(axis, 1))
+
+
 def _is_view(eqn: Eqn) -> bool:
-    """Whether a weight stays one: rows that are looked up, or repeated, are activations."""
+    """Whether a weight stays one: looked-up rows and the copies of a vector are activations."""
     if eqn.primitive.name == "gather":
         return stored.takes_whole_matrices(eqn)
     if eqn.primitive.name in REPEATING:
@@ -163,11 +176,13 @@ def _following(eqn: Eqn, values: Sequence[Value], result: Any) -> Value:
     arrays = [value for value in values if not value.is_scalar]
     if not arrays:
         return Value(result, facts=Facts(uniform=name not in primitives.JOINS))
-    weight = next((v for v in arrays if v.leaf and jax.typeof(v.array).shape == shape), None)
+    scales = name in SCALING and len(arrays) == 1 and not (name == "div" and arrays[0] is values[1])
+    weights = (v for v in arrays if (v.leaf if scales else v.unrepeated))
+    weight = next((v for v in weights if jax.typeof(v.array).shape == shape), None)
     if weight is None or eqn.outvars[0].aval.dtype not in FLOATS:
         return Value(result)
     facts = weight.facts._replace(cast_from=None)
-    if name not in SCALING or len(arrays) > 1 or (name == "div" and weight is values[1]):
+    if not scales:
         return Value(result, facts=facts).changing_leaf(altered=True)
     constant = next((value.facts.constant for value in values if value is not weight), None)
     if weight.stored and constant and name in ("mul", "div"):
@@ -179,10 +194,10 @@ def _following(eqn: Eqn, values: Sequence[Value], result: Any) -> Value:
 def traced_to_weights(eqn: Eqn, values: Sequence[Value], results: list[Value]) -> list[Value]:
     """Marks what an operation with no rule makes of a weight, so that none leaves FP8 unseen."""
     weights = {
-        atom.aval.shape: value.leaf._replace(altered=True)
+        atom.aval.shape: leaf._replace(altered=True)
         for atom, value in zip(eqn.invars, values, strict=True)
         # One that is altered already may be an activation, to which a position was added.
-        if value.leaf and not value.leaf.altered and value.is_float and _is_matrix(atom)
+        if (leaf := value.unrepeated) and not leaf.altered and value.is_float and _is_matrix(atom)
     }
     if not weights or _multiplies_matrices(eqn):
         return results

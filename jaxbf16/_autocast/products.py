@@ -201,6 +201,11 @@ def _why_operands_stay(
     # Coordinates meet their frequencies in a short sum, where 16 bits would gain nothing.
     if Need.ANGLE in need and _sums_fewer_than(BLOCK, eqn):
         return "it gives angles"
+    if Need.CANCELLED in need:
+        return "it gives distances"
+    # A loop that takes another weight at each step is a stack of layers.
+    if Need.RECURRENT in need or (Need.CHAINED in need and side is None):
+        return "it is a linear recurrence"
     if _is_lookup(eqn, values):
         return "it is a lookup"
     if Need.HEAD in role and _asks_for_wide_operands(values, side, dtype):

@@ -31,6 +31,7 @@ class Leaf(NamedTuple):
         layers: For each scan that it entered as a stack, the layers that this body runs.
         numbering: That of the layers along its leading axis, if it is a stack.
         cuts: For each axis that a `shard_map` has divided, a shard's length and their number.
+        copies: For each axis along which it was repeated, how many times.
     """
 
     paths: tuple[str, ...]
@@ -41,6 +42,7 @@ class Leaf(NamedTuple):
     layers: tuple[range, ...] = ()
     numbering: Numbering = Numbering()
     cuts: tuple[tuple[int, int], ...] = ()
+    copies: tuple[int, ...] = ()
 
     @classmethod
     def joined(cls, leaves: Sequence["Leaf"]) -> "Leaf":
@@ -49,6 +51,7 @@ class Leaf(NamedTuple):
             skipped=any(leaf.skipped for leaf in leaves),
             quantized=any(leaf.quantized for leaf in leaves),
             altered=any(leaf.altered for leaf in leaves),
+            copies=tuple(count for leaf in leaves for count in leaf.copies),
         )
 
     def in_scan(self, positions: range) -> "Leaf":
@@ -94,6 +97,11 @@ class Value:
     @property
     def leaf(self) -> Leaf | None:
         return self.facts.leaf
+
+    @property
+    def unrepeated(self) -> Leaf | None:
+        """Its leaf, unless it holds copies, which may be those of a bias or a position."""
+        return None if self.leaf and self.leaf.copies else self.leaf
 
     @property
     def dtype(self) -> DType | None:

@@ -37,6 +37,7 @@ MOVES = {
 }
 # These change only the dtype, the place or the shape in which numbers are held.
 VIEWS = {*MOVES, "convert_element_type", "pvary", "device_put", "all_gather"}
+WHOLE_VIEWS = VIEWS - SLICES
 # Each element of a result is one of an operand's, so these can move any array of that type.
 MOVING_ELEMENTS = {
     *MOVES,
@@ -65,6 +66,21 @@ def contracts(eqn: Eqn) -> bool:
     return (
         bool(eqn.params["dimension_numbers"][0][0]) if name == "dot_general" else name in PRODUCTS
     )
+
+
+def squares(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    if name == "mul":
+        return eqn.invars[0] is eqn.invars[1]
+    return name == "square" or (name == "integer_pow" and eqn.params["y"] == 2)
+
+
+def loop_of(eqn: Eqn) -> tuple[compat.Traced, int, int]:
+    """The body of a `scan` or a `while`, and where the carry starts and stops among its inputs."""
+    if eqn.primitive.name == "scan":
+        return eqn.params["jaxpr"], *compat.scan_carry_range(eqn)
+    start = eqn.params["body_nconsts"]
+    return eqn.params["body_jaxpr"], start, start + len(eqn.outvars)
 
 
 def programs_in(eqn: Eqn) -> list[compat.Traced]:
