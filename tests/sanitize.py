@@ -20,6 +20,7 @@ from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
 from jaxbf16._ops.gemm.summed import SummedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize import Quantize
@@ -50,6 +51,12 @@ def launches(m, n, k, rng):
         yield SoftmaxGemm("cuda", Output(F32), parts(1), n - 5, 30.0, keeps), (x, w, labels)
     of_product = Quantize("cuda", E4M3, True, None, COLUMN)
     yield QuantizeSwiglu("cuda", E5M2, True, ROW, COLUMN, 1, 2, of_product), [wide] * 3
+    # This kernel takes whole 128x128 blocks only.
+    rows, columns = (-(-size // 128) * 128 for size in (m, n))
+    pair = random_quantized(rng, (rows, k), ROW), random_quantized(rng, (columns, k), TILE)
+    gradients = QuantizeSwiglu("cuda", E4M3, True, ROW, COLUMN, 1, 2, of_product)
+    products = list(rng.standard_normal((2, rows, columns)).astype(BF16))
+    yield SwigluGradientGemm("cuda", Output(BF16), parts(1, BF16), gradients), (pair, products)
     factors, at_labels = rng.random((m, -(-n // 128)), F32), rng.random(m, F32)
     yield QuantizeSoftmax("cuda", E4M3, False, ROW, COLUMN), (wide, factors, labels, at_labels)
 

@@ -50,6 +50,7 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_split"] = capsule(Jaxbf16Split);
     handlers["jaxbf16_summed_gemm"] = capsule(Jaxbf16SummedGemm);
     handlers["jaxbf16_swiglu_gemm"] = capsule(Jaxbf16SwigluGemm);
+    handlers["jaxbf16_swiglu_gradient_gemm"] = capsule(Jaxbf16SwigluGradientGemm);
     return handlers;
   });
 }

@@ -266,10 +266,18 @@ def quantize_tokens(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) 
     shape = arrays[0].shape
     if token_ndim > 1 and shape[-2] % BLOCK:
         arrays, token_ndim = [flatten_tokens(x, token_ndim) for x in arrays], 1
+    op = dataclasses.replace(op, row_ndim=token_ndim)
+    return for_token_gemms(op.apply(*arrays), shape, token_ndim)
+
+
+def for_token_gemms(
+    results: Sequence[Quantized], shape: Sequence[int], token_ndim: int
+) -> list[Any]:
+    """Gives 1x128 blocks the token axes of `shape`, and makes the others `TokenBlocks`."""
 
     def for_gemm(q: Quantized) -> Quantized | TokenBlocks:
         if q.block == ROW:
             return jax.tree.map(lambda a: a.reshape(*shape[:-1], a.shape[-1]), q)
         return TokenBlocks(*(jnp.moveaxis(a, -1, -token_ndim - 1) for a in (q.values, q.scales)))
 
-    return list(map(for_gemm, dataclasses.replace(op, row_ndim=token_ndim).apply(*arrays)))
+    return list(map(for_gemm, results))

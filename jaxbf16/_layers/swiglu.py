@@ -10,21 +10,23 @@ from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array
 from jaxbf16._core.dtypes import BF16, FLOATS, DType
-from jaxbf16._core.quantized import COLUMN, ROW, Block, Quantized
+from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Block, Quantized
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.matmul import (
     Matmul,
     Operand,
     Residuals,
     TokenBlocks,
+    for_token_gemms,
     has_few_tokens,
     quantize_both_ways,
     quantize_tokens,
 )
 from jaxbf16._layers.matmuls import Matmuls, SharedResiduals
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, X_BLOCKS, Recipe, check_recipe, quantizer
-from jaxbf16._layers.weights import Weight, WeightLike, check_weight
+from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu, swiglu_terms
 
@@ -138,9 +140,7 @@ class Swiglu(Layer):
         first_two, h_type = self._first_two(x_type.dtype), jax.typeof(products[0])
         token_ndim = first_two.token_ndim(types)
         dy = down.prepare_dy(cotangents[0], residuals.remakes == "blocks", token_ndim)
-        assert residuals.of_down.w is not None
-        dh = down.dx(dy, residuals.of_down.w, h_type, down_type)
-        dys, hidden = self._prepare_gradients(residuals, (*products, dh), token_ndim)
+        dys, hidden = self._prepare_gradients(residuals, dy, down_type, token_ndim)
         d_down = None if hidden is None else down.dw(hidden, dy, h_type, down_type)
         others = first_two.pull_back(residuals.of_products, dict(enumerate(dys)), types[:3])
         return [*others, d_down]
@@ -192,26 +192,48 @@ class Swiglu(Layer):
         return Operand(self._to_hidden(ROW).apply(*products)[0], None)
 
     def _prepare_gradients(
-        self, residuals: SwigluResiduals, arrays: Sequence[jax.Array], token_ndim: int
+        self, residuals: SwigluResiduals, dy: Operand, w_type: ShapedArray, token_ndim: int
     ) -> tuple[list[Operand], TokenBlocks | jax.Array | None]:
         """`Matmul.prepare_dy` for the gate and for up, and the hidden activation for its dw.
 
-        `arrays` holds the two products, and the hidden activation's gradient. If only FP8 is
-        needed, they are read once.
+        If only FP8 is needed, the two products are read once.
         """
         recipe, x_in_blocks = self.recipe, isinstance(residuals.of_products.x, TokenBlocks)
-        hidden, to_blocks = None, None
+        products, w, hidden, to_blocks = residuals.products, residuals.of_down.w, None, None
+        assert products and w is not None
         if residuals.remakes == "blocks":
             to_blocks = self._to_hidden(None, X_BLOCKS[recipe.wgrad])
         elif residuals.remakes:
-            [hidden] = swiglu_terms(*arrays[:2])
+            [hidden] = swiglu_terms(*products)
             hidden = hidden.astype(BF16) if recipe.wgrad == "bf16" else hidden
-        if x_in_blocks and recipe.dgrad == "fp8":
+        if x_in_blocks and isinstance(w, GemmWeight):
             both_ways = quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN)
             op = QuantizeSwiglu.like(both_ways, terms=2, of_product=to_blocks and to_blocks.plain())
-            results = quantize_tokens(op, arrays, token_ndim)
+            results = self._quantize_gradients(op, products, dy, w, w_type, token_ndim)
             return [Operand(*results[:2]), Operand(*results[2:4])], (*results[4:], hidden)[0]
         if to_blocks:
-            [hidden] = quantize_tokens(to_blocks, arrays[:2], token_ndim)
-        terms = swiglu_terms(*arrays)
+            [hidden] = quantize_tokens(to_blocks, products, token_ndim)
+        terms = swiglu_terms(*products, self._down.dx(dy, w, jax.typeof(products[0]), w_type))
         return [self._down.prepare_dy(term, x_in_blocks, token_ndim) for term in terms], hidden
+
+    def _quantize_gradients(
+        self,
+        op: QuantizeSwiglu,
+        products: Sequence[jax.Array],
+        dy: Operand,
+        w: GemmWeight,
+        w_type: ShapedArray,
+        token_ndim: int,
+    ) -> list[Any]:
+        """`quantize_tokens` for the products and dh, if possible in the epilogue of dh's GEMM."""
+        h_type = jax.typeof(products[0])
+        if not isinstance(dy.for_weight, Quantized) or h_type.shape[-2] % BLOCK:
+            dh = self._down.dx(dy, w, h_type, w_type)
+            return quantize_tokens(op, (*products, dh), token_ndim)
+        op = dataclasses.replace(op, row_ndim=token_ndim)
+        gemm = self._down.weight_gemm(dy.for_weight, w, Output(h_type.dtype))
+        fused = SwigluGradientGemm(
+            self.recipe.backend, self.output.of_gradient(h_type), (gemm,), op
+        )
+        results = fused(*jax.tree.leaves((dy.for_weight, w)), *products)
+        return for_token_gemms(op.paired(results), h_type.shape, token_ndim)

@@ -21,6 +21,7 @@ from jaxbf16._monitor import control_flow
 from jaxbf16._monitor.origins import Origin, Place, Step
 from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
 from jaxbf16._ops.grouped.quantize import GroupedQuantize
 from jaxbf16._ops.measure import measure
 from jaxbf16._ops.op import Gemm, layer_among
@@ -170,11 +171,12 @@ def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Total
     totals: list[Totals | None] = [None] * len(results)
     arrays = [value.array for value in values]
     if isinstance(op, Quantize):
-        sources = zip(op.quantizers, op.sources(*arrays), strict=True)
-        totals[1::2] = [own for quantizer, x in sources for own in measure(quantizer, x)]
+        totals[1::2] = _measured(op, arrays)
+    elif isinstance(op, SwigluGradientGemm):
+        totals[1::2] = _measured(op.quantizer, op.hidden_arrays(*arrays))
     elif isinstance(op, SwigluGemm) and op.quantizer:
         products = results[:2] if op.keeps_products else op.products(*arrays)
-        totals[-1:] = measure(op.quantizer, *op.quantizer.sources(*products))
+        totals[-1:] = _measured(op.quantizer, products)
     elif isinstance(op, GroupedQuantize):
         # Adding zeros gives them the sharding and the variance of the scales.
         pairs = zip(op.measure(*arrays), results[1::2], strict=True)
@@ -192,6 +194,11 @@ def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Total
 
         totals = [Totals(*own) for own in zip(*map(moved, range(COUNT)), strict=True)]
     return totals
+
+
+def _measured(op: Quantize, operands: Sequence[jax.Array]) -> list[Totals]:
+    sources = zip(op.quantizers, op.sources(*operands), strict=True)
+    return [own for quantizer, x in sources for own in measure(quantizer, x)]
 
 
 def _hidden_program(eqn: Eqn, values: list[Tagged]) -> Traced | None:

@@ -161,7 +161,10 @@ class Quantize(QuantizingOp):
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         """Calls the op, and pairs each array of values with its scales."""
-        results, blocks = self(*operands), (b for own in self.quantizers for b in own.blocks)
+        return self.paired(self(*operands))
+
+    def paired(self, results: Sequence[jax.Array]) -> list[Quantized]:
+        blocks = (block for own in self.quantizers for block in own.blocks)
         return list(map(Quantized, results[::2], results[1::2], blocks))
 
     def plain(self) -> "Quantize":

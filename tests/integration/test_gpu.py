@@ -174,6 +174,16 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             "needs 2 or 3 operands, got 4",
         ),
         (
+            "swiglu_gradient_gemm",
+            [
+                *[((1, 16, 128), E4M3), ((1, 16, 1), F32), ((1, 128, 128), E4M3), ((1, 1, 1), F32)],
+                *[((1, 16, 128), BF16)] * 2,
+            ],
+            [((1, 16, 128), E4M3)],
+            {"product": np.int32(0), "power_of_two": True},
+            "M and N must be multiples of 128, got 16 and 128",
+        ),
+        (
             "measure",
             [((1, 8, 8), BF16)],
             [((5, 1, 8, 1), F32)],

@@ -14,6 +14,7 @@ from reference import BF16, COLUMN, E4M3, E5M2, F32, ROW, TILE, assert_close, de
 from jaxbf16 import Recipe, autocast, prequantize, saveable, swiglu
 from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 
@@ -100,6 +101,16 @@ def test_both_passes_match_float64(tokens, dtype, options, kernel_backend, rng):
     assert_close(jax.jit(layer)(*args[:-1]), expected[0], BOUND)
 
 
+@pytest.mark.parametrize("wgrad", ["vector", "tile"])
+def test_whole_blocks_of_hidden_units_with_one_cotangent_and_several(wgrad, kernel_backend, rng):
+    *args, dy = operands(rng, (3, 128), hidden=384)
+    recipe = Recipe(wgrad=wgrad, backend=kernel_backend)
+    once = functools.partial(passes, functools.partial(swiglu, recipe=recipe), *args)
+    mapped, expected = jax.vmap(once), expected_passes(*args, dy, recipe)
+    check(jax.jit(once)(dy), expected)
+    check([result[1] for result in jax.jit(mapped)(np.stack([-dy, dy]))], expected)
+
+
 @pytest.mark.parametrize("moving", range(4))
 def test_the_gradient_of_one_operand_beside_stored_weights(moving, rng):
     *args, dy = operands(rng, (140,))
@@ -132,6 +143,17 @@ def test_sharded_tokens_and_hidden_units_gather_no_fp8(types, rng):
     assert min(collective.itemsize for collective in collectives) == 2
 
 
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT])
+def test_epilogues_wait_for_the_sum_over_sharded_features(types, rng):
+    args = operands(rng, (256,), 512, 128)
+    specs = (P(None, "a"), P("a"), P("a"), P(None, "a"), P(None, "a"))
+    fn = functools.partial(passes, swiglu)
+    results, collectives = run_sharded(fn, args, specs, (specs[0], *specs[:-1]), types)
+    check(results, expected_passes(*args, Recipe()))
+    assert min(collective.itemsize for collective in collectives) == 2
+
+
 def test_only_the_two_products_are_kept_wide_and_x_is_kept_once(rng):
     args = operands(rng, (384,), 256, 512)
     pullback = jax.eval_shape(lambda: jax.vjp(swiglu, *args[:-1])[1])
@@ -150,7 +172,7 @@ def test_under_checkpoint_each_pass_writes_only_what_it_needs(kernel_backend, rn
     ops = [eqn.params.get("op") for eqn in equations(jax.make_jaxpr(fn)(*args).jaxpr)]
     written = [(op.keeps_products, bool(op.quantizer)) for op in ops if isinstance(op, SwigluGemm)]
     assert written == [(False, True), (True, False)]
-    [of_gradients] = [op for op in ops if isinstance(op, QuantizeSwiglu)]
+    [of_gradients] = [op.quantizer for op in ops if isinstance(op, SwigluGradientGemm)]
     assert of_gradients.of_product.blocks == [COLUMN]
 
 

@@ -1,9 +1,10 @@
-// The handlers of the fused GEMMs: a sum of products, a SwiGLU, and the terms of a softmax.
+// The handlers of the fused GEMMs: a sum of products, a SwiGLU and its gradients, and a softmax.
 //
 // Each operand is one matrix, [1, rows, K]. The activation is in 1x128 blocks, and a weight in
 // 128x128 blocks of e4m3. In a sum, a weight may be in 1x128 blocks too.
 #include "handlers/gemm_checks.h"
 #include "handlers/handlers.h"
+#include "handlers/quantize.h"
 #include "kernels/sm90_gemm/launch.h"
 
 namespace jaxbf16 {
@@ -106,6 +107,29 @@ ffi::Error SwigluGemm(cudaStream_t stream, int32_t device, Buffer x, Buffer x_sc
   return CheckCuda(kOp, gemm::LaunchSwiglu(gate, up, out, num_sms, stream));
 }
 
+// The results are those of `quantize_swiglu` for the gradient `dy @ w.mT`.
+ffi::Error SwigluGradientGemm(cudaStream_t stream, int32_t device, Buffer dy, Buffer dy_scales,
+                              Buffer w, Buffer w_scales, Buffer gate, Buffer up,
+                              ffi::RemainingRets results, Blocking product, bool power_of_two) {
+  constexpr std::string_view kOp = "swiglu_gradient_gemm";
+  int num_sms;
+  RETURN_IF_ERROR(CheckDevice(kOp, device, num_sms));
+  gemm::Problem dh;
+  RETURN_IF_ERROR(MakeProblem(kOp, dy, dy_scales, w, w_scales, {ffi::F8E4M3FN}, dh));
+  if (dh.m % kBlock || dh.n % kBlock) {
+    return Invalid(kOp, ": M and N must be multiples of 128, got ", dh.m, " and ", dh.n);
+  }
+  RETURN_IF_ERROR(CheckBuffer(Concat(kOp, ": gate"), gate, {ffi::BF16}, {1, dh.m, dh.n}));
+  RETURN_IF_ERROR(CheckBuffer(Concat(kOp, ": up"), up, {ffi::BF16}, {1, dh.m, dh.n}));
+  quantize::SwigluGradients gradients = {QuantizeProblemFor(gate, power_of_two),
+                                         QuantizeProblemFor(up, power_of_two)};
+  RETURN_IF_ERROR(TakeSwigluGradients(results, 1, false, Blocking::kRow, Blocking::kColumn, product,
+                                      false, gradients));
+  quantize::Grid grid;
+  RETURN_IF_ERROR(QuantizeGridFor(gradients.of_gate, 1, grid));
+  return CheckCuda(kOp, gemm::LaunchSwigluGradients(dh, gradients, grid, num_sms, stream));
+}
+
 ffi::Error SoftmaxGemm(cudaStream_t stream, int32_t device, Buffer x, Buffer x_scales, Buffer w,
                        Buffer w_scales, Buffer labels, Result maxima, Result sums,
                        Result label_logits, ffi::RemainingRets terms, int64_t classes,
@@ -152,6 +176,18 @@ DEFINE_HANDLER(Jaxbf16SwigluGemm, SwigluGemm,
                    .Ret<Buffer>()    // hidden
                    .Ret<Buffer>()    // hidden_scales
                    .RemainingRets()  // products
+                   .Attr<bool>("power_of_two"));
+
+DEFINE_HANDLER(Jaxbf16SwigluGradientGemm, SwigluGradientGemm,
+               BindStreamAndDevice()
+                   .Arg<Buffer>()  // dy
+                   .Arg<Buffer>()  // dy_scales
+                   .Arg<Buffer>()  // w
+                   .Arg<Buffer>()  // w_scales
+                   .Arg<Buffer>()  // gate
+                   .Arg<Buffer>()  // up
+                   .RemainingRets()
+                   .Attr<Blocking>("product")
                    .Attr<bool>("power_of_two"));
 
 DEFINE_HANDLER(Jaxbf16SoftmaxGemm, SoftmaxGemm,

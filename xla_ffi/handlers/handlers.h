@@ -20,6 +20,7 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SoftmaxGemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16Split);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SummedGemm);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SwigluGemm);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(Jaxbf16SwigluGradientGemm);
 
 // Handlers neither allocate nor wait for the device, so XLA may capture each in a CUDA graph.
 #define DEFINE_HANDLER(symbol, function, binding) \

@@ -87,15 +87,11 @@ ffi::Error QuantizeSwiglu(cudaStream_t stream, int32_t device, ffi::AnyBuffer ga
   const auto dh = gradient.get<ffi::AnyBuffer>(0);
   if (dh.has_error()) return dh.error();
   RETURN_IF_ERROR(CheckBuffer("swiglu: the gradient", *dh, {ffi::BF16}, shape));
-  Problem of_product = QuantizeProblemFor(*dh, power_of_two);
-  size_t next = 0;
-  RETURN_IF_ERROR(TakeLayouts(results, next, shape[0], e5m2, row_major, column_major, of_gate));
-  RETURN_IF_ERROR(TakeLayouts(results, next, shape[0], e5m2, row_major, column_major, of_up));
-  RETURN_IF_ERROR(
-      TakeLayouts(results, next, shape[0], product_in_e5m2, Blocking::kNone, product, of_product));
-  RETURN_IF_ERROR(CheckAllTaken(results, next));
-  return CheckCuda("swiglu", quantize::LaunchSwigluGradients(of_gate, of_up, of_product, grid, e5m2,
-                                                             product_in_e5m2, stream));
+  quantize::SwigluGradients problems = {of_gate, of_up};
+  RETURN_IF_ERROR(TakeSwigluGradients(results, shape[0], e5m2, row_major, column_major, product,
+                                      product_in_e5m2, problems));
+  return CheckCuda("swiglu", quantize::LaunchSwigluGradients(problems, dh->untyped_data(), grid,
+                                                             e5m2, product_in_e5m2, stream));
 }
 
 // Quantizes `terms[1, R, C]` times the factor of each 1x128 block, with `at_labels` in the column
@@ -147,6 +143,19 @@ ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matric
                                Blocking row_major, Blocking column_major, Problem& p) {
   size_t next = 0;
   RETURN_IF_ERROR(TakeLayouts(results, next, matrices, e5m2, row_major, column_major, p));
+  return CheckAllTaken(results, next);
+}
+
+ffi::Error TakeSwigluGradients(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                               Blocking row_major, Blocking column_major, Blocking product,
+                               bool product_in_e5m2, quantize::SwigluGradients& p) {
+  p.of_product = p.of_gate, p.of_product.x = nullptr;
+  size_t next = 0;
+  for (Problem* own : {&p.of_gate, &p.of_up}) {
+    RETURN_IF_ERROR(TakeLayouts(results, next, matrices, e5m2, row_major, column_major, *own));
+  }
+  RETURN_IF_ERROR(TakeLayouts(results, next, matrices, product_in_e5m2, Blocking::kNone, product,
+                              p.of_product));
   return CheckAllTaken(results, next);
 }
 

@@ -19,6 +19,12 @@ ffi::Error TakeQuantizeOutputs(const ffi::RemainingRets& results, int64_t matric
                                Blocking row_major, Blocking column_major,
                                quantize::Problem& problem);
 
+// Does the same for the gradients of gate and up, whose problems have no outputs yet, and then for
+// their product in the blocking `product`.
+ffi::Error TakeSwigluGradients(const ffi::RemainingRets& results, int64_t matrices, bool e5m2,
+                               Blocking row_major, Blocking column_major, Blocking product,
+                               bool product_in_e5m2, quantize::SwigluGradients& problems);
+
 // Checks the size of the grid, and launches the kernel for `matrices` matrices of the type `input`.
 ffi::Error RunQuantize(const quantize::Problem& problem, int64_t matrices, ffi::DataType input,
                        bool e5m2, cudaStream_t stream);

@@ -27,8 +27,10 @@ from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
 from jaxbf16._ops.gemm.summed import SummedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
+from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.op import Output
+from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantize_softmax import QuantizeSoftmax
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 
@@ -109,6 +111,34 @@ def test_the_swiglu_epilogue_quantizes_as_the_separate_kernel_does(
         np.testing.assert_array_equal(other[1], scales)
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (128, 384, 200),
+        *(
+            pytest.param(*shape, marks=pytest.mark.gpu)
+            for shape in [(128, 128, 16), (256, 144, 128), (384, 512, 1000), (4224, 4224, 272)]
+        ),
+    ],
+)
+@pytest.mark.parametrize(("power_of_two", "product"), [(True, COLUMN), (False, TILE), (True, None)])
+def test_the_gradient_epilogue_quantizes_as_the_separate_kernel_does(
+    power_of_two, product, m, n, k, kernel_backend, rng
+):
+    dy, w = random_quantized(rng, (m, k), ROW), random_quantized(rng, (n, k), TILE)
+    dy.scales[m // 2, 0] = np.nan
+    gate, up = rng.standard_normal((m, n), F32).astype(BF16) * 4, reference.varied(rng, (m, n))
+    of_product = product and Quantize(kernel_backend, E4M3, power_of_two, None, product)
+    quantizer = QuantizeSwiglu(kernel_backend, E4M3, power_of_two, ROW, COLUMN, 1, 2, of_product)
+    gemm = part(kernel_backend, BF16)
+    op = SwigluGradientGemm(kernel_backend, Output(BF16), (gemm,), quantizer)
+    # A sum of one product takes the same tile, and so adds in the same order.
+    [dh] = SummedGemm(kernel_backend, Output(BF16), (gemm,))(*jax.tree.leaves((dy, w)))
+    assert_close(np.nan_to_num(f64(dh)), np.nan_to_num(decode(dy) @ decode(w).T), 3e-3)
+    for found, wanted in zip(run(op, dy, w, gate, up), quantizer(gate, up, dh), strict=True):
+        np.testing.assert_array_equal(f64(found), f64(wanted))
+
+
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 @pytest.mark.parametrize("softcap", [None, 6.0])
 def test_the_softmax_epilogue_matches_float64(softcap, m, n, k, kernel_backend, rng):
@@ -179,4 +209,5 @@ def test_auto_fuses_where_the_tiles_fill_the_gpu(tokens, backend, fused):
     shapes = (tokens, 2048), (2048, 1024), (2048, 1024), (1024, 2048)
     types = (jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)
     text = lowered_for_cuda(jax.value_and_grad(loss, range(4)), *types)
-    assert len(custom_calls(text, "swiglu_gemm")) == len(custom_calls(text, "summed_gemm")) == fused
+    for name in ("swiglu_gemm", "swiglu_gradient_gemm", "summed_gemm"):
+        assert len(custom_calls(text, name)) == fused

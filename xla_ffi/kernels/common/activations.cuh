@@ -1,9 +1,7 @@
 // Activations that several kernels compute, so that all give the same bits.
 #pragma once
 
-#include <cuda_bf16.h>
-
-#include <cstdint>
+#include "kernels/common/fp8.cuh"
 
 namespace jaxbf16 {
 
@@ -38,7 +36,7 @@ __device__ inline __nv_bfloat162 RoundToBf16(float x, float y) {
 
 // Returns silu(gate) * up, computed in float32.
 __device__ inline __nv_bfloat162 Swiglu(__nv_bfloat162 gate, __nv_bfloat162 up) {
-  const float2 g = __bfloat1622float2(gate), u = __bfloat1622float2(up);
+  const float2 g = fp8::Widen(gate), u = fp8::Widen(up);
   return RoundToBf16(g.x * Sigmoid(g.x) * u.x, g.y * Sigmoid(g.y) * u.y);
 }
 

@@ -7,6 +7,7 @@
 
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 namespace jaxbf16::fp8 {
 
@@ -30,7 +31,11 @@ __device__ Vec8<Pair> Load(const Vec8<Pair>* from) {
   return vec;
 }
 
-__device__ inline float2 Widen(__nv_bfloat162 pair) { return __bfloat1622float2(pair); }
+// `__bfloat1622float2` takes three instructions for this.
+__device__ inline float2 Widen(__nv_bfloat162 pair) {
+  const uint32_t bits = reinterpret_cast<const uint32_t&>(pair);
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)};
+}
 __device__ inline float2 Widen(__half2 pair) { return __half22float2(pair); }
 __device__ inline float2 Widen(float2 pair) { return pair; }
 
@@ -43,9 +48,16 @@ __device__ uint32_t MagnitudeBits(Pair pair) {
   return max(MagnitudeBits(Widen(pair).x), MagnitudeBits(Widen(pair).y));
 }
 
+// The result's signs mean nothing, and `MagnitudeBits` drops them.
 template <typename Pair>
 __device__ Pair MaxMagnitude(Pair a, Pair b) {
-  return __hmax2_nan(__habs2(a), __habs2(b));
+  auto &most = reinterpret_cast<uint32_t&>(a), &other = reinterpret_cast<uint32_t&>(b);
+  if constexpr (std::is_same_v<Pair, __half2>) {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(most) : "r"(other));
+  } else {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(most) : "r"(other));
+  }
+  return a;
 }
 
 __device__ inline float2 MaxMagnitude(float2 a, float2 b) {

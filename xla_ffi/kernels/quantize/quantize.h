@@ -37,12 +37,15 @@ cudaError_t Launch(const Problem& problem, Grid grid, DType type, bool e5m2, cud
 cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool e5m2,
                          cudaStream_t stream);
 
-// Quantizes the gradients of gate and up. Each of the first two problems has one of those as its x,
-// and that one's gradient as its outputs. The third has the gradient of their product as its x, and
-// may ask for the product itself, column-major. All inputs are bf16.
-cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up,
-                                  const Problem& of_product, Grid grid, bool e5m2,
-                                  bool product_in_e5m2, cudaStream_t stream);
+// Each of the first two has gate or up as its x, in bf16, and that one's gradient as its outputs.
+// The third has no x, and may ask for silu(gate) * up, column-major.
+struct SwigluGradients {
+  Problem of_gate, of_up, of_product;
+};
+
+// Quantizes those, given the product's gradient in bf16.
+cudaError_t LaunchSwigluGradients(const SwigluGradients& problems, const void* dh, Grid grid,
+                                  bool e5m2, bool product_in_e5m2, cudaStream_t stream);
 
 // What makes the gradient of the logits from the terms of their softmax.
 struct SoftmaxGradient {

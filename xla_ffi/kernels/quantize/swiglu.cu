@@ -1,17 +1,10 @@
 // The kernels that quantize a SwiGLU's product, or its two gradients, without storing them in bf16.
-//
-// Each value is computed in float32 and rounded to bf16, so the bytes are those that `quantize`
-// would give for a stored one.
-#include "kernels/common/activations.cuh"
-#include "kernels/quantize/quantize.h"
-#include "kernels/quantize/tile.cuh"
+#include "kernels/quantize/swiglu.cuh"
 
 namespace jaxbf16::quantize {
 namespace {
 
 using Pair = __nv_bfloat162;
-using Row = Vec8<Pair>;
-using Fragment = Row[kFragment];
 
 // Few CTAs fit on an SM, and memory would idle while they compute. So each CTA prefetches into L2
 // the tile of one that starts a little later.
@@ -36,8 +29,8 @@ __global__ void __launch_bounds__(kThreads, 3)
     SwigluKernel(const Problem p, const void* x_up, Grid grid) {
   __shared__ SharedStorage smem;
   const Tile tile(p, grid);
-  Fragment h;
-  const auto multiply = [&](int i, const Row& gate, const Row& up) {
+  Bf16Row h[kFragment];
+  const auto multiply = [&](int i, const Bf16Row& gate, const Bf16Row& up) {
 #pragma unroll
     for (int j = 0; j < kVecSize / 2; ++j) h[i].pairs[j] = Swiglu(gate.pairs[j], up.pairs[j]);
   };
@@ -48,34 +41,24 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 template <__nv_fp8_interpretation_t kFormat, __nv_fp8_interpretation_t kProductFormat>
 __global__ void __launch_bounds__(kThreads, 2)
-    SwigluGradientsKernel(const Problem of_gate, const Problem of_up, Problem of_product,
-                          Grid grid) {
+    SwigluGradientsKernel(SwigluGradients p, const void* dh, Grid grid) {
   // The terms take turns with two buffers, because `QuantizeTile` does not end with a barrier.
   __shared__ SharedStorage smem[2];
-  const Tile tile(of_gate, grid);
-  const void* x_dh = of_product.x;
-  Fragment d_gate, d_up, h;
-  const auto differentiate = [&](int i, const Row& gate, const Row& up, const Row& dh) {
-#pragma unroll
-    for (int j = 0; j < kVecSize / 2; ++j) {
-      const float2 g = Widen(gate.pairs[j]), u = Widen(up.pairs[j]), d = Widen(dh.pairs[j]);
-      const float2 s = {Sigmoid(g.x), Sigmoid(g.y)};
-      d_gate[i].pairs[j] = RoundToBf16(d.x * u.x * (s.x * (1 + g.x * (1 - s.x))),
-                                       d.y * u.y * (s.y * (1 + g.y * (1 - s.y))));
-      d_up[i].pairs[j] = RoundToBf16(d.x * (g.x * s.x), d.y * (g.y * s.y));
-      h[i].pairs[j] = RoundToBf16(g.x * s.x * u.x, g.y * s.y * u.y);
-    }
+  const Tile tile(p.of_gate, grid);
+  SwigluFragments fragments;
+  const auto differentiate = [&](int i, const auto&... rows) {
+    fragments.Differentiate(i, rows...);
   };
-  tile.Load<Pair>(of_gate, differentiate, of_gate.x, of_up.x, x_dh);
-  PrefetchLaterTile(of_gate, grid, {of_gate.x, of_up.x, x_dh});
+  tile.Load<Pair>(p.of_gate, differentiate, p.of_gate.x, p.of_up.x, dh);
+  PrefetchLaterTile(p.of_gate, grid, {p.of_gate.x, p.of_up.x, dh});
 
   // The product goes first, and is known to have one layout, or its registers would spill.
-  of_product.row_major = {};
-  if (of_product.column_major.blocking != Blocking::kNone) {
-    QuantizeTile<kProductFormat>(of_product, tile, h, smem[1]);
+  p.of_product.row_major = {};
+  if (p.of_product.column_major.blocking != Blocking::kNone) {
+    QuantizeTile<kProductFormat>(p.of_product, tile, fragments.h, smem[1]);
   }
-  QuantizeTile<kFormat>(of_gate, tile, d_gate, smem[0]);
-  QuantizeTile<kFormat>(of_up, tile, d_up, smem[1]);
+  QuantizeTile<kFormat>(p.of_gate, tile, fragments.d_gate, smem[0]);
+  QuantizeTile<kFormat>(p.of_up, tile, fragments.d_up, smem[1]);
 }
 
 template <__nv_fp8_interpretation_t kFormat>
@@ -93,12 +76,11 @@ cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool
   return cudaGetLastError();
 }
 
-cudaError_t LaunchSwigluGradients(const Problem& of_gate, const Problem& of_up,
-                                  const Problem& of_product, Grid grid, bool e5m2,
-                                  bool product_in_e5m2, cudaStream_t stream) {
+cudaError_t LaunchSwigluGradients(const SwigluGradients& problems, const void* dh, Grid grid,
+                                  bool e5m2, bool product_in_e5m2, cudaStream_t stream) {
   const auto kernel = e5m2 ? GradientsKernelFor<__NV_E5M2>(product_in_e5m2)
                            : GradientsKernelFor<__NV_E4M3>(product_in_e5m2);
-  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(of_gate, of_up, of_product, grid);
+  if (grid.ctas) kernel<<<grid.ctas, kThreads, 0, stream>>>(problems, dh, grid);
   return cudaGetLastError();
 }
 

@@ -5,6 +5,8 @@
 // keeps an 8x8 fragment in registers from the load to the last store.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/common/fp8.cuh"
 #include "kernels/quantize/quantize.h"
 
@@ -25,17 +27,7 @@ struct FragmentView {
   T* origin;
   int64_t stride;
   int rows, columns;
-
-  __device__ FragmentView(T* matrix, int64_t height, int64_t width, int64_t row, int64_t column)
-      : origin(matrix + row * width + column),
-        stride(width),
-        rows(max(min(height - row, int64_t{kFragment}), int64_t{0})),
-        columns(max(min(width - column, int64_t{kFragment}), int64_t{0})) {}
-
-  __device__ bool WholeAndAligned(uintptr_t alignment) const {
-    return rows == kFragment && columns == kFragment &&
-           (reinterpret_cast<uintptr_t>(origin) | stride * sizeof(T)) % alignment == 0;
-  }
+  bool is_whole_and_aligned;
 };
 
 // Loads row i of a fragment. Elements past the edge read as zero, which changes no maximum.
@@ -52,7 +44,7 @@ __device__ Vec8<Pair> LoadRow(const FragmentView<const T>& from, const T* origin
 
 // A partial or unaligned fragment is stored a byte at a time.
 __device__ inline void Store(const uint2 (&bytes)[kFragment], FragmentView<uint8_t> to) {
-  if (to.WholeAndAligned(sizeof(uint2))) {
+  if (to.is_whole_and_aligned) {
 #pragma unroll
     for (int i = 0; i < kFragment; ++i)
       *reinterpret_cast<uint2*>(to.origin + i * to.stride) = bytes[i];
@@ -113,15 +105,30 @@ __device__ void EncodeFragment(const Vec8<Pair> (&fragment)[kFragment], Inverse 
   }
 }
 
-// Locates a CTA's tile, and loads this thread's fragment of it.
+// Locates a tile, and loads this thread's fragment of it.
 struct Tile {
   int64_t matrix, row_tile, column_tile;
   // The tile starts at row `top` of x. It reads rows up to `read_end`, and writes them up to `end`.
   // The two differ for rows that are in no group, which count as zeros.
   int64_t top, read_end, end;
   Grid grid;
+  uint32_t thread;
+  bool is_whole = false;  // If it is set, the kernel has no code for edges.
 
-  __device__ Tile(const Problem& p, Grid grid) : grid(grid) {
+  // This is the tile that starts at that element of the only matrix, which has whole tiles.
+  __device__ Tile(const Problem& p, Grid grid, uint32_t row, uint32_t column, uint32_t thread)
+      : matrix(0),
+        row_tile(row / kBlock),
+        column_tile(column / kBlock),
+        top(row),
+        read_end(p.rows),
+        end(p.rows),
+        grid(grid),
+        thread(thread),
+        is_whole(true) {}
+
+  // This is the CTA's own, in a grid that has one for each tile.
+  __device__ Tile(const Problem& p, Grid grid) : grid(grid), thread(threadIdx.x) {
     const uint32_t tiles = grid.row_tiles * grid.column_tiles, tile = blockIdx.x % tiles;
     matrix = blockIdx.x / tiles;
     row_tile = tile / grid.column_tiles, column_tile = tile % grid.column_tiles;
@@ -135,6 +142,27 @@ struct Tile {
     read_end = found < p.groups.grouped_spans() ? span.end : 0, end = span.end;
   }
 
+  __device__ int64_t left() const { return column_tile * kBlock; }
+  __device__ int fragment_row() const { return thread / kFragmentsPerSide * kFragment; }
+  __device__ int fragment_column() const { return thread % kFragmentsPerSide * kFragment; }
+
+  // Returns this thread's part of the tile that starts at `row` and `column` of a matrix.
+  template <typename T>
+  __device__ FragmentView<T> View(T* matrix, int64_t height, int64_t width, int64_t row,
+                                  int64_t column) const {
+    row += fragment_row(), column += fragment_column();
+    const auto extent = [](int64_t rest) {
+      return int(max(min(rest, int64_t{kFragment}), int64_t{0}));
+    };
+    T* const origin = matrix + row * width + column;
+    const int rows = extent(height - row), columns = extent(width - column);
+    constexpr uintptr_t kAlignment = std::min(kFragment * sizeof(T), sizeof(uint4));
+    const bool aligned =
+        (reinterpret_cast<uintptr_t>(origin) | width * sizeof(T)) % kAlignment == 0;
+    return {origin, width, rows, columns,
+            is_whole || (rows == kFragment && columns == kFragment && aligned)};
+  }
+
   // Calls `visit(i, rows...)` with row i of the fragment in each of `arrays`, which are shaped
   // like x. Only x's alignment is tested, because XLA aligns every buffer to at least 16 bytes.
   template <typename Pair, typename Visit, typename... Arrays>
@@ -142,10 +170,7 @@ struct Tile {
                                        const Arrays*... arrays) const {
     using T = decltype(Pair::x);
     const auto* x = static_cast<const T*>(p.x);
-    const int row = threadIdx.x / kFragmentsPerSide * kFragment;
-    const int column = threadIdx.x % kFragmentsPerSide * kFragment;
-    const FragmentView from(x + matrix * p.rows * p.columns, read_end, p.columns, top + row,
-                            column_tile * kBlock + column);
+    const auto from = View(x + matrix * p.rows * p.columns, read_end, p.columns, top, left());
     const auto rows = [&](auto whole) {
 #pragma unroll
       for (int i = 0; i < kFragment; ++i) {
@@ -153,104 +178,142 @@ struct Tile {
                      from, static_cast<const T*>(arrays) + (from.origin - x), i)...);
       }
     };
-    from.WholeAndAligned(alignof(Vec8<Pair>)) ? rows(std::true_type{}) : rows(std::false_type{});
+    from.is_whole_and_aligned ? rows(std::true_type{}) : rows(std::false_type{});
   }
 };
 
-// Quantizes a CTA's fragments into the problem's outputs. Every thread of the CTA must call this.
+// Unlike `__syncthreads`, this leaves out the further threads of a GEMM's CTA.
+__device__ inline void SyncTile() { asm volatile("bar.sync 0, %0;" ::"n"(kThreads) : "memory"); }
+
+// Quantizes a tile into a problem's outputs. Every thread of the tile takes each step in turn, with
+// `SyncTile` between them.
+template <__nv_fp8_interpretation_t kFormat, typename Pair>
+class TileQuantizer {
+ public:
+  __device__ TileQuantizer(const Problem& p, const Tile& tile,
+                           const Vec8<Pair> (&fragment)[kFragment], SharedStorage& smem)
+      : p_(p), tile_(tile), fragment_(fragment), smem_(smem) {}
+
+  // This does not end with a barrier, so the next tile needs other smem.
+  __device__ __forceinline__ void Run() const {
+    WriteAmax();
+    SyncTile();
+    WriteScales();
+    SyncTile();
+    EncodeLayouts();
+    if (p_.column_major.blocking == Blocking::kNone) return;
+    SyncTile();
+    StoreTransposed();
+  }
+
+  // Each thread writes the amax of its fragment's lines. A 128x128 block's amax will come from
+  // those of the columns.
+  __device__ __forceinline__ void WriteAmax() const {
+    const int row = tile_.fragment_row(), column = tile_.fragment_column();
+    if (by_row()) WriteRowAmax(fragment_, &smem_.fragment_amax[column / kFragment][row]);
+    if (by_column()) {
+      WriteColumnAmax(fragment_, &smem_.fragment_amax[row / kFragment][kBlock + column]);
+    }
+  }
+
+  // Each thread reduces the amax of one line, and writes its scale.
+  __device__ __forceinline__ void WriteScales() const {
+    const uint32_t thread = tile_.thread;
+    const bool owns_row = thread < kBlock;
+    if (!(owns_row ? by_row() : by_column())) return;
+    uint32_t amax = 0;
+#pragma unroll
+    for (int i = 0; i < kFragmentsPerSide; ++i) amax = max(amax, smem_.fragment_amax[i][thread]);
+    if (Wants(Blocking::kTile)) {
+      const uint32_t warp_amax = __reduce_max_sync(~0u, amax);
+      if (thread % kWarp == 0) smem_.warp_amax[thread / kWarp] = warp_amax;
+    }
+    const Scale scale = ScaleFor<kFormat>(amax, p_.power_of_two);
+    smem_.line_inverse[thread] = scale.inverse;
+
+    const int64_t line = (owns_row ? tile_.top : tile_.left()) + thread % kBlock;
+    const int64_t block = owns_row ? tile_.matrix * tile_.grid.column_tiles + tile_.column_tile
+                                   : tile_.matrix * tile_.grid.row_tiles + tile_.row_tile;
+    const int64_t index = block * (owns_row ? p_.rows : p_.columns) + line;
+    const Blocking mine = owns_row ? Blocking::kRow : Blocking::kColumn;
+    if (tile_.is_whole || line < (owns_row ? tile_.end : p_.columns)) {
+      if (p_.row_major.blocking == mine) p_.row_major.scales[index] = scale.value;
+      if (p_.column_major.blocking == mine) p_.column_major.scales[index] = scale.value;
+    }
+  }
+
+  // The row-major result is stored at once. The other is transposed through smem, so that its
+  // stores coalesce. The XOR swizzle keeps both sides of the exchange free of bank conflicts.
+  __device__ __forceinline__ void EncodeLayouts() const {
+    const int row = tile_.fragment_row(), column = tile_.fragment_column();
+    uint2 bytes[kFragment];
+    if (p_.row_major.blocking != Blocking::kNone) {
+      EncodeLayout<false>(p_.row_major, bytes);
+      Store(bytes, tile_.View(p_.row_major.values + offset(), tile_.end, p_.columns, tile_.top,
+                              tile_.left()));
+    }
+    if (p_.column_major.blocking != Blocking::kNone) {
+      EncodeLayout<true>(p_.column_major, bytes);
+#pragma unroll
+      for (int i = 0; i < kFragment; ++i) {
+        smem_.transposed[column + i][(row ^ column) / kFragment] = bytes[i];
+      }
+    }
+  }
+
+  __device__ __forceinline__ void StoreTransposed() const {
+    const int row = tile_.fragment_row(), column = tile_.fragment_column();
+    uint2 bytes[kFragment];
+#pragma unroll
+    for (int i = 0; i < kFragment; ++i) {
+      bytes[i] = smem_.transposed[row + i][(row ^ column) / kFragment];
+    }
+    Store(bytes, tile_.View(p_.column_major.values + offset(), p_.columns, p_.padded_rows,
+                            tile_.left(), tile_.row_tile * kBlock));
+  }
+
+ private:
+  __device__ bool Wants(Blocking blocking) const {
+    return p_.row_major.blocking == blocking || p_.column_major.blocking == blocking;
+  }
+  __device__ bool by_row() const { return Wants(Blocking::kRow); }
+  __device__ bool by_column() const { return Wants(Blocking::kColumn) || Wants(Blocking::kTile); }
+  __device__ int64_t offset() const { return tile_.matrix * p_.rows * p_.columns; }
+
+  template <bool kTransposed>
+  __device__ __forceinline__ void EncodeLayout(Output out, uint2 (&bytes)[kFragment]) const {
+    const auto encode = [&](auto inverse) {
+      EncodeFragment<kFormat, kTransposed>(fragment_, inverse, bytes);
+    };
+    if (out.blocking == Blocking::kTile) {
+      const uint32_t* amax = &smem_.warp_amax[kBlock / kWarp];
+      const Scale scale =
+          ScaleFor<kFormat>(max(max(amax[0], amax[1]), max(amax[2], amax[3])), p_.power_of_two);
+      const uint32_t rows = tile_.grid.row_tiles, columns = tile_.grid.column_tiles;
+      const int64_t index = kTransposed ? tile_.column_tile * rows + tile_.row_tile
+                                        : tile_.row_tile * columns + tile_.column_tile;
+      if (tile_.thread == 0) out.scales[tile_.matrix * rows * columns + index] = scale.value;
+      encode([&](int, int) { return scale.inverse; });
+    } else if (kTransposed || out.blocking == Blocking::kColumn) {
+      const float* inverse = &smem_.line_inverse[kBlock + tile_.fragment_column()];
+      encode([&](int, int j) { return inverse[j]; });
+    } else {
+      const float* inverse = &smem_.line_inverse[tile_.fragment_row()];
+      encode([&](int i, int) { return inverse[i]; });
+    }
+  }
+
+  const Problem& p_;
+  const Tile& tile_;
+  const Vec8<Pair> (&fragment_)[kFragment];
+  SharedStorage& smem_;
+};
+
 template <__nv_fp8_interpretation_t kFormat, typename Pair>
 __device__ __forceinline__ void QuantizeTile(const Problem& p, const Tile& tile,
                                              const Vec8<Pair> (&fragment)[kFragment],
                                              SharedStorage& smem) {
-  const int64_t matrix = tile.matrix, row_tile = tile.row_tile, column_tile = tile.column_tile;
-  const int64_t top = tile.top, left = column_tile * kBlock, end = tile.end;
-  const int64_t offset = matrix * p.rows * p.columns;
-  const uint32_t row_tiles = tile.grid.row_tiles, column_tiles = tile.grid.column_tiles;
-  const int thread_row = threadIdx.x / kFragmentsPerSide;
-  const int thread_column = threadIdx.x % kFragmentsPerSide;
-  const int row = thread_row * kFragment, column = thread_column * kFragment;
-
-  // Each thread writes the amax of its fragment's lines. A 128x128 block's amax will come from
-  // those of the columns.
-  const auto wanted = [&](Blocking blocking) {
-    return p.row_major.blocking == blocking || p.column_major.blocking == blocking;
-  };
-  const bool by_row = wanted(Blocking::kRow);
-  const bool by_column = wanted(Blocking::kColumn) || wanted(Blocking::kTile);
-  if (by_row) WriteRowAmax(fragment, &smem.fragment_amax[thread_column][row]);
-  if (by_column) WriteColumnAmax(fragment, &smem.fragment_amax[thread_row][kBlock + column]);
-  __syncthreads();
-
-  // Each thread reduces the amax of one line, and writes its scale.
-  const bool owns_row = threadIdx.x < kBlock;
-  if (owns_row ? by_row : by_column) {
-    uint32_t amax = 0;
-#pragma unroll
-    for (int i = 0; i < kFragmentsPerSide; ++i) {
-      amax = max(amax, smem.fragment_amax[i][threadIdx.x]);
-    }
-    const uint32_t warp_amax = __reduce_max_sync(~0u, amax);
-    if (threadIdx.x % kWarp == 0) smem.warp_amax[threadIdx.x / kWarp] = warp_amax;
-    const Scale scale = ScaleFor<kFormat>(amax, p.power_of_two);
-    smem.line_inverse[threadIdx.x] = scale.inverse;
-
-    const int64_t line = (owns_row ? top : left) + threadIdx.x % kBlock;
-    const int64_t lines = owns_row ? p.rows : p.columns;
-    const int64_t block =
-        owns_row ? matrix * column_tiles + column_tile : matrix * row_tiles + row_tile;
-    const Blocking mine = owns_row ? Blocking::kRow : Blocking::kColumn;
-    if (line < (owns_row ? end : p.columns)) {
-      if (p.row_major.blocking == mine) p.row_major.scales[block * lines + line] = scale.value;
-      if (p.column_major.blocking == mine)
-        p.column_major.scales[block * lines + line] = scale.value;
-    }
-  }
-  __syncthreads();
-
-  // `transposed` is a std::bool_constant, so that each layout is compiled separately.
-  const auto encode = [&](Output out, auto transposed, uint2(&bytes)[kFragment]) {
-    constexpr bool kTransposed = decltype(transposed)::value;
-    if (out.blocking == Blocking::kTile) {
-      const uint32_t* amax = &smem.warp_amax[kBlock / kWarp];
-      const Scale scale =
-          ScaleFor<kFormat>(max(max(amax[0], amax[1]), max(amax[2], amax[3])), p.power_of_two);
-      const int64_t index =
-          kTransposed ? column_tile * row_tiles + row_tile : row_tile * column_tiles + column_tile;
-      if (threadIdx.x == 0) out.scales[matrix * row_tiles * column_tiles + index] = scale.value;
-      EncodeFragment<kFormat, kTransposed>(
-          fragment, [&](int, int) { return scale.inverse; }, bytes);
-    } else if (kTransposed || out.blocking == Blocking::kColumn) {
-      const float* inverse = &smem.line_inverse[kBlock + column];
-      EncodeFragment<kFormat, kTransposed>(fragment, [&](int, int j) { return inverse[j]; }, bytes);
-    } else {
-      const float* inverse = &smem.line_inverse[row];
-      EncodeFragment<kFormat, kTransposed>(fragment, [&](int i, int) { return inverse[i]; }, bytes);
-    }
-  };
-
-  uint2 bytes[kFragment];
-  if (p.row_major.blocking != Blocking::kNone) {
-    encode(p.row_major, std::false_type{}, bytes);
-    Store(bytes,
-          FragmentView(p.row_major.values + offset, end, p.columns, top + row, left + column));
-  }
-
-  // For the column-major result, fragments are transposed through smem, so that the stores
-  // coalesce. The XOR swizzle keeps both sides of the exchange free of bank conflicts.
-  if (p.column_major.blocking != Blocking::kNone) {
-    encode(p.column_major, std::true_type{}, bytes);
-#pragma unroll
-    for (int i = 0; i < kFragment; ++i) {
-      smem.transposed[column + i][thread_row ^ thread_column] = bytes[i];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kFragment; ++i) {
-      bytes[i] = smem.transposed[row + i][thread_row ^ thread_column];
-    }
-    Store(bytes, FragmentView(p.column_major.values + offset, p.columns, p.padded_rows, left + row,
-                              row_tile * kBlock + column));
-  }
+  TileQuantizer<kFormat, Pair>(p, tile, fragment, smem).Run();
 }
 
 }  // namespace jaxbf16::quantize

@@ -5,8 +5,9 @@
 //   kExtraSubtiles         How many subtiles it fills itself, after the accumulators' four.
 //   Apply                  The consumers' work.
 //   stores_accumulators    Whether those four subtiles are stored.
-//   addend_map             An array that TMA loads into them before `Apply`, or null.
-//   BoxOf                  Where a subtile is stored.
+//   SourceOf               The array from which TMA fills one of them before `Apply`. It is null
+//                          for all four, or for none.
+//   BoxOf                  Where a subtile is stored. Its source is read at the same columns.
 #pragma once
 
 #include <cuda.h>
@@ -66,7 +67,7 @@ struct Box {
 struct FunctorDefaults {
   static constexpr int kExtraSubtiles = 0;
   __device__ bool stores_accumulators() const { return true; }
-  __device__ const CUtensorMap* addend_map() const { return nullptr; }
+  __device__ const CUtensorMap* SourceOf(int) const { return nullptr; }
   __device__ Box BoxOf(int subtile, int left, const CUtensorMap& out) const {
     return {&out, left + subtile * kWgmmaM};
   }
@@ -78,7 +79,7 @@ struct BiasAddendGelu : FunctorDefaults {
   Output out;
   int columns;
 
-  __device__ const CUtensorMap* addend_map() const { return out.addend ? &of_addend : nullptr; }
+  __device__ const CUtensorMap* SourceOf(int) const { return out.addend ? &of_addend : nullptr; }
 
   __device__ void Apply(WideAccumulators& acc, const Fragment& at) const {
     if (out.bias) DispatchType(out.bias_type, out.bias, [&](auto* b) { AddBias(acc, at, b); });

@@ -54,7 +54,7 @@ __device__ void StoreSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler
   });
 }
 
-// One thread runs this, in kernels with a functor. It loads any addend during the tile's mainloop.
+// One thread runs this, in kernels with a functor. It loads any sources during the tile's mainloop.
 template <typename C, typename Scheduler>
 __device__ void ServeFunctor(SharedStorage<C>& smem, const Scheduler& scheduler,
                              const CUtensorMap& out_map, const typename C::Functor& functor,
@@ -69,21 +69,22 @@ __device__ void ServeFunctor(SharedStorage<C>& smem, const Scheduler& scheduler,
       for (int i = first; i < end; ++i) {
         const Box box = functor.BoxOf(i, tile.column, out_map);
         const int32_t coords[] = {box.column, tile.row + warpgroup * kWgmmaM, tile.batch};
-        visit(box.map, coords, smem.subtiles[warpgroup] + i * kSubtileBytes);
+        visit(i, box.map, coords, smem.subtiles[warpgroup] + i * kSubtileBytes);
       }
     };
 
-    // Hand the subtiles to the consumers, at once or when the addend has arrived.
-    const CUtensorMap* addend = functor.addend_map();
-    ArriveExpectTx(empty, addend ? kChunks * kSubtileBytes : 0);
-    for_subtiles(0, addend ? kChunks : 0, [&](auto, auto& coords, uint8_t* to) {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, addend, coords, &empty);
+    // Hand the subtiles to the consumers, at once or when their sources have arrived.
+    const int sources = functor.SourceOf(0) ? kChunks : 0;
+    ArriveExpectTx(empty, sources * kSubtileBytes);
+    for_subtiles(0, sources, [&](int i, auto, auto& coords, uint8_t* to) {
+      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, to, functor.SourceOf(i),
+                                coords, &empty);
     });
 
     WaitBarrier(full, phase);
     phase ^= 1;
     const int first = functor.stores_accumulators() ? 0 : kChunks;
-    for_subtiles(first, C::kSubtiles, [&](auto* map, auto& coords, const uint8_t* from) {
+    for_subtiles(first, C::kSubtiles, [&](int, auto* map, auto& coords, const uint8_t* from) {
       ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, map, coords, from);
       ptx::cp_async_bulk_commit_group();
       ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>{});

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "kernels/quantize/quantize.h"
 #include "kernels/sm90_gemm/plan.h"
 
 namespace jaxbf16::gemm {
@@ -32,6 +33,11 @@ cudaError_t LaunchSum(const std::vector<Problem>& terms, int num_sms, cudaStream
 // unless their results have no values. N must be a multiple of 16.
 cudaError_t LaunchSwiglu(const Problem& gate, const Problem& up, const SwigluOutput& hidden,
                          int num_sms, cudaStream_t stream);
+
+// Quantizes a SwiGLU's gradients from dh, the product, which is not stored. All formats are e4m3,
+// M and N are multiples of 128, and each gradient has 1x128 blocks and column-major 128x1 blocks.
+cudaError_t LaunchSwigluGradients(const Problem& dh, const quantize::SwigluGradients& gradients,
+                                  quantize::Grid grid, int num_sms, cudaStream_t stream);
 
 // Reduces the logits for a softmax, with lhs in e4m3. Unless the result has no values, it gets the
 // terms of the sums in bf16, each times the derivative of the soft cap.

@@ -1,4 +1,5 @@
 // Instantiates and launches the kernels that have a functor, or operands in several parts.
+#include "kernels/sm90_gemm/epilogue_swiglu_gradients.cuh"
 #include "kernels/sm90_gemm/launch.cuh"
 
 namespace jaxbf16::gemm {
@@ -80,6 +81,20 @@ cudaError_t LaunchSwiglu(const Problem& gate, const Problem& up, const SwigluOut
   if (up.out.values) RETURN_IF_FAILED(describe(params.of_up, up.out.values, DType::kBf16));
   RETURN_IF_FAILED(describe(params.of_hidden, hidden.values, kE4M3));
   return LaunchWith(params, both, plan, stream);
+}
+
+cudaError_t LaunchSwigluGradients(const Problem& dh, const quantize::SwigluGradients& gradients,
+                                  quantize::Grid grid, int num_sms, cudaStream_t stream) {
+  const Plan plan = WidePlan(dh, num_sms);
+  WideParams<EpilogueKind::kBf16Only, OperandKind::kPlain, QuantizedSwigluGradients> params{};
+  RETURN_IF_FAILED(MakeKernelParams(dh, plan, params));
+  params.problems = gradients, params.grid = grid;
+  const auto describe = [&](CUtensorMap& map, const quantize::Problem& of) {
+    return MakeTensorMap(map, of.x, DType::kBf16, 1, dh.m, dh.n, kWgmmaM);
+  };
+  RETURN_IF_FAILED(describe(params.gate_map, gradients.of_gate));
+  RETURN_IF_FAILED(describe(params.up_map, gradients.of_up));
+  return LaunchWith(params, dh, plan, stream);
 }
 
 cudaError_t LaunchSoftmax(const Problem& p, const SoftmaxOutput& softmax, int num_sms,
