@@ -200,7 +200,8 @@ class Swiglu(Layer):
         """
         recipe, x_in_blocks = self.recipe, isinstance(residuals.of_products.x, TokenBlocks)
         products, w, hidden, to_blocks = residuals.products, residuals.of_down.w, None, None
-        assert products and w is not None
+        assert products
+        assert w is not None
         if residuals.remakes == "blocks":
             to_blocks = self._to_hidden(None, X_BLOCKS[recipe.wgrad])
         elif residuals.remakes:

@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   __syncthreads();
 
-  const int top = threadIdx.x / kFragmentsPerSide * kFragment;
-  const uint32_t left = threadIdx.x % kFragmentsPerSide * kFragment;
+  const int top = tile.fragment_row();
+  const uint32_t left = tile.fragment_column();
 #pragma unroll
   for (int i = 0; i < kFragment; ++i) {
     Pair(&pairs)[kVecSize / 2] = fragment[i].pairs;
