@@ -146,7 +146,8 @@ def _as_tangent_of(primal: Any, tangent: Value) -> Any:
     return tangent.to(jax.typeof(primal).dtype)
 
 
-def _call(runner: Runner, fn: Callable[..., Any], types: Any, values: Sequence[Value]) -> Any:
+def _call(runner: Runner, fn: Callable[..., Any], types: Any, values: Values) -> Any:
     """Traces `fn` on the pytree of arguments `types`, and runs it on `values`, their leaves."""
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
-    return jax.tree.unflatten(jax.tree.structure(shapes), runner.derive(traced, values))
+    results = runner.start(traced, values, (), is_derivative=True)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)

@@ -41,10 +41,12 @@ def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
 
 
 def _holds_a_batch(eqn: Eqn, side: int, repeated: Value) -> bool:
-    """Whether its copies fill the leading axis or a batch axis, as those of learned queries do."""
-    batch = eqn.params["dimension_numbers"][1][side] if eqn.primitive.name == "dot_general" else ()
-    copies = repeated.leaf.copies if repeated.leaf else ()
-    return any(eqn.invars[side].aval.shape[axis] in copies for axis in (0, *batch))
+    """Whether its copies may be those for a batch, as those of learned queries are."""
+    if eqn.primitive.name != "dot_general" or repeated.leaf is None:
+        return False
+    # A batch axis may have been sliced or merged with the heads, so its size tells nothing.
+    batch = eqn.params["dimension_numbers"][1][side]
+    return bool(batch) or eqn.invars[side].aval.shape[0] in repeated.leaf.copies
 
 
 def obstacle(eqn: Eqn) -> str:

@@ -60,15 +60,12 @@ class Interpreter:
     def keeping_all(self) -> "Interpreter":
         return dataclasses.replace(self, recomputes=False)
 
-    def start(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
+    def start(
+        self, traced: Traced, values: Values, of_results: Needs, *, is_derivative: bool = False
+    ) -> Values:
         """Runs a program that was traced by itself, and so is in no other's graph."""
-        marks = self.marks.for_program(traced)
+        marks = self.marks.for_program(traced, is_derivative)
         return dataclasses.replace(self, marks=marks).run(traced, values, of_results)
-
-    def derive(self, traced: Traced, values: Sequence[Value]) -> Values:
-        """Like `start`, for the rule of a custom derivative."""
-        marks = self.marks.for_program(traced, is_derivative=True)
-        return dataclasses.replace(self, marks=marks).run(traced, values, ())
 
     def run(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
         jaxpr = compat.opened(traced)

@@ -8,8 +8,6 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxbf16._autocast import needs
 from jaxbf16._autocast.graph import Graph, Loop, Node, Path, after, reached
 from jaxbf16._autocast.needs import Need
@@ -68,14 +66,14 @@ def _recurrent(loop: Loop) -> Iterator[tuple[Node, Need]]:
     """The products on a linear cycle through a float32 carry, which repeats their rounding."""
     varying = after([*loop.carries, *loop.slices])
     # A counter or a step size is no state.
-    state = after(x for x in loop.carries if _is_float(x) and x.aval.ndim)
+    state = after(x for x in loop.carries if primitives.is_float(x) and x.aval.ndim)
     # Every loop's derivative is linear, but only that of a linear loop has constant factors.
     barred = varying if loop.is_derivative else state
 
     def following(node: Node) -> list[Node]:
         users = [user for user in node.users if _is_linear(user, node, barred)]
         carries = [carry for carry, result in loop.carries.items() if result is node]
-        return [x for x in (*users, *carries) if _is_float(x) and x.aval.dtype == F32]
+        return [x for x in (*users, *carries) if primitives.is_float(x) and x.aval.dtype == F32]
 
     linear = {node: following(node) for node in reached(loop.carries, following)}
     for node in linear:
@@ -177,7 +175,3 @@ def _is_elementwise(node: Node) -> bool:
 def _keeps_order(node: Node) -> bool:
     """A bias, a gain for each class or noise would make them logits."""
     return _is_elementwise(node) and (node.name in primitives.JOINS or len(node.arrays) < 2)
-
-
-def _is_float(node: Node) -> bool:
-    return jnp.issubdtype(getattr(node.aval, "dtype", bool), jnp.floating)

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxbf16._autocast.origins import Origins
+from jaxbf16._autocast.makers import Makers
 from jaxbf16._core.dtypes import is_narrow
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
 from jaxbf16._tracing import primitives
+from jaxbf16._tracing.primitives import is_float
 
 MOST_EXPERTS = 1024  # A choice among more than this is one of tokens.
 
@@ -39,6 +40,8 @@ class Need(enum.Flag):
     ANGLE = enum.auto()
     SOFTMAX = enum.auto()  # Or a choice of tokens.
     CHOICE = enum.auto()  # Of experts, or of the nearest code.
+    SUMMED_CHOICE = enum.auto()  # A sum feeding such a choice, with no square or reshape between.
+    GROUPS = enum.auto()  # Such a sum over groups of it, with no reduction or lookup on the way.
     # It is, as a whole, an operand of such a product.
     HEAD = enum.auto()
     ROUTER = enum.auto()
@@ -99,7 +102,7 @@ def union(needs: Iterable[Need]) -> Need:
 
 def role_of(need: Need) -> Need:
     """HEAD or ROUTER if a product whose result has this need is one, or NONE."""
-    if Need.CHOICE in need:
+    if need & (Need.CHOICE | Need.GROUPS):
         return Need.ROUTER
     return Need.HEAD if Need.SOFTMAX in need else Need.NONE
 
@@ -111,31 +114,32 @@ def is_many(size: object) -> bool:
 
 def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
     needs: dict[Atom, Need] = {}
-    origins = Origins(jaxpr)
+    makers = Makers(jaxpr)
 
     def add(atoms: Sequence[Atom], more: Iterable[Need]) -> None:
         for atom, need in zip(atoms, more, strict=False):
             if need and not isinstance(atom, Literal):
                 # Of a mask, it matters only whether it is counted.
-                own = need if _is_float(atom) else need & Need.SUMMED
+                own = need if is_float(atom) else need & Need.SUMMED
                 needs[atom] = needs.get(atom, Need.NONE) | own
 
     add(jaxpr.outvars, of_results)
     for eqn in reversed(jaxpr.eqns):
         name, own = eqn.primitive.name, tuple(needs.get(v, Need.NONE) for v in eqn.outvars)
+        if own and Need.SUMMED_CHOICE in own[0] and _makes_groups(eqn):
+            own = (own[0] | Need.GROUPS,)
+            add(eqn.outvars, own)
         passed = _of_operands(eqn, own)
         if name == "add" and passed[0] & ~Need.MAGNIFIED:
             # What a block adds to the residual stream is no model's result, and holds no logits.
             for branch, stream in ((0, 1), (1, 0)):
-                if origins.comes_from(eqn.invars[branch], eqn.invars[stream]):
+                if makers.comes_from(eqn.invars[branch], eqn.invars[stream]):
                     passed[branch] &= Need.MAGNIFIED
         if name in primitives.COMPARISONS:
-            passed = _of_compared(eqn, own[0], origins)
+            passed = _of_compared(eqn, own[0], makers)
         elif name == "sub" and Need.TESTED in own[0]:
             passed = list(map(operator.or_, passed, _of_threshold(eqn)))
-        elif name == "reduce_sum" and Need.CHOICE in own[0] and _sums_groups(eqn, origins):
-            passed = [passed[0] | Need.CHOICE]
-        elif name in primitives.CHOICES and _finds_nearest(eqn, origins):
+        elif name in primitives.CHOICES and _finds_nearest(eqn, makers):
             passed = [need & ~Need.SOFTMAX | Need.CHOICE for need in passed]
         add(eqn.invars, passed)
     return needs
@@ -177,12 +181,18 @@ def _before(eqn: Eqn, need: Need) -> Need:
     """The need of a first-order operation's operands, given that of its results."""
     name = eqn.primitive.name
     if name == "convert_element_type":
-        if not _is_float(eqn.invars[0]):
+        if not is_float(eqn.invars[0]):
             return need
-        if not _is_float(eqn.outvars[0]):
+        if not is_float(eqn.outvars[0]):
             is_integer = jnp.issubdtype(eqn.params["new_dtype"], jnp.integer)
             return Need.MAGNIFIED | Need.INTEGER if is_integer else Need.NONE
         return need & ~PRECISION if is_narrow(eqn.params["new_dtype"]) else need
+    # One number for each token, such as its loss, is no expert's score, however it is grouped.
+    if name in ("gather", "reduce_sum", "reduce_max"):
+        need &= ~Need.GROUPS
+    # A sum of squares is a norm, and a group norm's groups are merged again before any sum.
+    if name == "reshape" or primitives.squares(eqn):
+        need &= ~Need.SUMMED_CHOICE
     if name in primitives.SLICES or name == "gather":
         return need & ~ROLES
     if name in primitives.VIEWS or name in primitives.JOINS or name in primitives.SUMS_ACROSS:
@@ -198,6 +208,8 @@ def _before(eqn: Eqn, need: Need) -> Need:
         need &= ~Need.THRESHOLD
     if name not in primitives.ARITHMETIC or sum(bool(x.aval.shape) for x in eqn.invars) > 1:
         need &= ~Need.TESTED
+    if name == "reduce_sum" and Need.CHOICE in need:
+        need |= Need.SUMMED_CHOICE
     if name in primitives.SUMS:
         return need & ~LOGITS | Need.SUMMED
     # Without indices, as for a median, a sort chooses nothing.
@@ -215,23 +227,23 @@ def _of_choice(sizes: Iterable[int]) -> Need:
     return Need.MAGNIFIED | (Need.SOFTMAX if any(map(is_many, sizes)) else Need.CHOICE)
 
 
-def _of_compared(eqn: Eqn, of_result: Need, origins: Origins) -> list[Need]:
+def _of_compared(eqn: Eqn, of_result: Need, makers: Makers) -> list[Need]:
     first, second = eqn.invars
     if first is second:  # Rounding keeps a NaN.
         return []
     is_sign, is_counted = _is_zero(first) or _is_zero(second), Need.SUMMED in of_result
     need = Need.NONE if is_sign else Need.MAGNIFIED  # Rounding keeps a sign.
     is_equality = eqn.primitive.name in ("eq", "ne")
-    if is_equality and any(_is_whole_numbers(origins.source(x), origins) for x in eqn.invars):
+    if is_equality and any(_is_whole_numbers(makers.source(x), makers) for x in eqn.invars):
         need |= Need.INTEGER
     # The derivative of a maximum looks for the element that gave it, and counts the ties.
-    counts_ties = is_equality and is_counted and origins.is_made_by(second, "reshape")
-    if counts_ties or (eqn.primitive.name in ("eq", "gt") and origins.meet_in_extremum(eqn.invars)):
+    counts_ties = is_equality and is_counted and makers.is_made_by(second, "reshape")
+    if counts_ties or (eqn.primitive.name in ("eq", "gt") and makers.meet_in_extremum(eqn.invars)):
         return [need, need]
     if not (first.aval.shape and second.aval.shape) and (is_sign or not is_equality):
         need |= Need.TESTED
         # Differences of pairs that are not counted may be the input of a ReLU.
-        difference = origins.maker(first if first.aval.shape else second)
+        difference = makers.maker(first if first.aval.shape else second)
         if is_counted and difference and difference.primitive.name == "sub":
             need |= _of_pairs(difference)
     return [need | _of_pairs(eqn) | own for own in _of_threshold(eqn)]
@@ -254,31 +266,32 @@ def _of_threshold(eqn: Eqn) -> list[Need]:
     ]
 
 
-def _sums_groups(eqn: Eqn, origins: Origins) -> bool:
-    """Whether its terms are few enough to be the scores of experts, and are not those of a norm."""
-    [terms], axes = eqn.invars, eqn.params["axes"]
-    size = math.prod(terms.aval.shape[axis] for axis in axes)
-    groups = math.prod(eqn.outvars[0].aval.shape[-1:])
-    is_few = isinstance(size * groups, int) and not is_many(size * groups)
-    maker = origins.maker(origins.source(terms))
-    return is_few and not (maker and primitives.squares(maker))
+def _makes_groups(eqn: Eqn) -> bool:
+    """Whether a reshape of the last axis, or a weight's two free axes, put few scores in groups."""
+    if eqn.primitive.name == "reshape":
+        groups = eqn.outvars[0].aval.shape[-2:]
+        if eqn.invars[0].aval.shape[-1:] != (math.prod(groups),):
+            return False
+    elif eqn.primitive.name == "dot_general":
+        (_, contracted), (_, batch) = eqn.params["dimension_numbers"]
+        shape = eqn.invars[1].aval.shape
+        groups = [size for axis, size in enumerate(shape) if axis not in (*contracted, *batch)]
+    else:
+        return False
+    return len(groups) == 2 and 1 not in groups and not is_many(math.prod(groups))
 
 
-def _is_whole_numbers(atom: Atom, origins: Origins) -> bool:
+def _is_whole_numbers(atom: Atom, makers: Makers) -> bool:
     if not atom.aval.ndim:  # It is a bound, as in the derivative of `clip`.
         return False
-    return origins.is_made_by(atom, "iota") or jnp.issubdtype(atom.aval.dtype, jnp.integer)
+    return makers.is_made_by(atom, "iota") or jnp.issubdtype(atom.aval.dtype, jnp.integer)
 
 
-def _finds_nearest(choice: Eqn, origins: Origins) -> bool:
+def _finds_nearest(choice: Eqn, makers: Makers) -> bool:
     """Whether it takes the least of distances. However many they are, they are no logits."""
-    is_negated = origins.is_made_by(origins.source(choice.invars[0]), "neg")
+    is_negated = makers.is_made_by(makers.source(choice.invars[0]), "neg")
     return choice.primitive.name in (("argmax", "top_k") if is_negated else ("argmin",))
 
 
 def _is_zero(atom: Atom) -> bool:
     return isinstance(atom, Literal) and not np.any(atom.val)
-
-
-def _is_float(atom: Atom) -> bool:
-    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)

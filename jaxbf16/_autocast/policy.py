@@ -161,8 +161,7 @@ def _result_dtype(eqn: Eqn, floats: Sequence[Value]) -> Any:
     name, out = eqn.primitive.name, eqn.outvars[0].aval
     if name in primitives.JOINS and len({value.dtype for value in floats}) == 1:
         return floats[0].dtype  # Nothing is rounded.
-    squares = name == "mul" and eqn.invars[0] is eqn.invars[1]
-    if squares or name in primitives.WIDENING or name in primitives.SUMS_ACROSS:
+    if primitives.squares(eqn) or name in primitives.WIDENING or name in primitives.SUMS_ACROSS:
         return F32
     # A 16-bit program goes on in float32 from where it was widened, unless that was a scalar.
     deciding = [value for value in floats if not value.is_scalar or out.shape == ()]

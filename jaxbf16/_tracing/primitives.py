@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxbf16._layers.layer import Layer
@@ -108,6 +109,11 @@ def holds_ours(program: compat.Traced) -> bool:
         or any(map(holds_ours, programs_in(eqn)))
         for eqn in compat.opened(program).eqns
     )
+
+
+def is_float(atom: Atom) -> bool:
+    """A token has no dtype."""
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
 
 
 def variables(atoms: Sequence[Atom]) -> list[Atom]:

@@ -73,6 +73,35 @@ def test_such_routers_choose_the_same_experts(rng):
     jax.tree.map(np.testing.assert_array_equal, jax.jit(in_fp8(route))(w, x), jax.jit(route)(w, x))
 
 
+def test_a_router_whose_weight_has_an_axis_of_groups_is_known():
+    def route(p, x):
+        return jnp.einsum("td,dge->tge", x, p["router"]).sum(-1).argmax(-1)
+
+    assert wide_products(route, {"router": shaped(128, 8, 16)}, X) == ["router"]
+
+
+def losses(logits):
+    labels = jnp.zeros((*logits.shape[:-1], 1), int)
+    return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, labels, -1)[..., 0]
+
+
+TOTALS = {
+    "likelihoods": lambda w, x: losses(x.reshape(2, 2, 128) @ w.T).sum(-1),
+    "flat likelihoods": lambda w, x: losses(x @ w.T).reshape(2, 2).sum(-1),
+    "errors": lambda w, x: abs(x @ w[:128] - x).mean(-1),
+    "attention paid": lambda w, x: jax.nn.softmax(x @ x.T).sum(0),
+    "pooled group norm": lambda w, x: (
+        jax.nn.standardize(in_groups(x @ w[:128])).reshape(x.shape).mean(0)
+    ),
+    "norms of heads": lambda w, x: (in_groups(x @ w[:128]) ** 2).sum(-1),
+}
+
+
+@pytest.mark.parametrize("total", TOTALS.values(), ids=TOTALS)
+def test_a_choice_by_a_sum_over_a_whole_axis_makes_no_router(total):
+    assert not wide_products(lambda w, x: total(w, x).argmin(-1), shaped(2048, 128), X)
+
+
 def amax(h):
     return abs(h).max(-1, keepdims=True)
 
@@ -284,6 +313,11 @@ def test_a_repeated_weight_is_a_weight(repeat, rng):
     assert_close(*pullback(dy.astype(y.dtype)), *gather(dw.astype(whole.dtype)), 1e-2)
 
 
+def test_repeated_experts_are_a_weight():
+    fn = in_fp8(lambda p, x: lax.ragged_dot(x, jnp.repeat(p["experts"], 2, 2), jnp.array([1, 3])))
+    assert fp8_paths(fn, {"experts": shaped(2, 128, 128)}, X) == ["experts"]
+
+
 def test_a_masked_weight_that_is_repeated_warns():
     fn = in_fp8(lambda p, x: x @ p["a"] @ jnp.tile(jnp.tril(p["b"]), 2))
     with pytest.warns(UserWarning, match="b stays out of FP8"):
@@ -299,6 +333,8 @@ COPIES = {
     "tiled position": lambda t, x: (x.reshape(-1, 128) + jnp.tile(t, (2, 1))) @ x[0],
     "queries": lambda t, x: batched(t) @ x.mT,
     "tiled queries": lambda t, x: x @ jnp.tile(t[None], (2, 1, 1)).mT,
+    "some of the queries": lambda t, x: jnp.broadcast_to(t, (4, 128, 128))[:2] @ x.mT,
+    "queries of each head": lambda t, x: jnp.tile(jnp.stack([t, -t]), (2, 1, 1)) @ x.repeat(2, 0),
     "queries and a constant": lambda t, x: batched(t) @ jnp.ones((128, 128)),
     "rows": lambda t, x: t[jnp.arange(256) % 128] @ x[0],
     "bias": lambda t, x: x[0] @ jnp.tile(t[0], (256, 1)).T,

@@ -1,4 +1,4 @@
-"""Where the variables of one program come from, without opening its calls."""
+"""The equation that makes each variable of one program, without opening its calls."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr
 from jaxbf16._tracing import primitives
 
 
-class Origins:
+class Makers:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._eqns = jaxpr.eqns
         self._made_at = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.outvars}
