@@ -224,7 +224,8 @@ def test_the_kernels_do_all_the_work_on_rows(rng):
     expected = [f"moe_{name}" for name in ["swiglu_gemm", *backward, *in_both]]
     both = functools.partial(passes, moe)
     assert targets(both, *case) == sorted(expected + ["quantize"] * 5 + ["moe_wgrad_gemm"] * 3)
-    assert "stablehlo.gather" not in lowered_for_cuda(both, *case)
+    gathers = [line for line in lowered_for_cuda(both, *case).splitlines() if ".gather" in line]
+    assert all(line.endswith("xf32>") for line in gathers)  # Those are of scales.
 
     def decode(x, ws, *routing):
         return moe(x[:1], *(w.mT for w in ws), *(a[:1] for a in routing))

@@ -1,7 +1,7 @@
 // The handlers of the GEMMs of `moe`, which take the table and the rows from its sort.
 //
-// An activation is [1, rows or tokens, K] in 1x128 blocks, and a weight is [experts, N, K] in
-// 128x128 blocks of e4m3. N and K are multiples of 128.
+// An activation is [1, rows or tokens, K] in 1x128 blocks, with scales for the rows. A weight is
+// [experts, N, K] in 128x128 blocks of e4m3. N and K are multiples of 128.
 #include "handlers/gemm_checks.h"
 #include "handlers/handlers.h"
 #include "handlers/quantize.h"
@@ -16,7 +16,6 @@ using Result = ffi::Result<ffi::AnyBuffer>;
 // Checks the operands of a product with so many rows, and gives its problem, without a result.
 ffi::Error MakeProblem(Buffer table, int64_t rows, Buffer x, Buffer x_scales, Buffer w,
                        Buffer w_scales, gemm::Problem& p) {
-  RETURN_IF_ERROR(CheckRank("moe: x", x, 3));
   RETURN_IF_ERROR(CheckRank("moe: w", w, 3));
   const int64_t count = w.dimensions()[0], n = w.dimensions()[1], k = w.dimensions()[2];
   for (const int64_t size : {rows, n, k}) RETURN_IF_ERROR(CheckWholeBlocks("moe: an axis", size));
@@ -25,7 +24,7 @@ ffi::Error MakeProblem(Buffer table, int64_t rows, Buffer x, Buffer x_scales, Bu
   }
   RETURN_IF_ERROR(CheckBuffer("moe: the table", table, {ffi::S32}, {count + 2, 3}));
   RETURN_IF_ERROR(CheckBuffer("moe: w", w, {ffi::F8E4M3FN}, {count, n, k}));
-  RETURN_IF_ERROR(CheckOperand("moe: x", x, x_scales, Blocking::kRow, 1, x.dimensions()[1], k));
+  RETURN_IF_ERROR(CheckRowsOrTokens(x, x_scales, rows, k));
   RETURN_IF_ERROR(CheckOperand("moe: w", w, w_scales, Blocking::kTile, count, n, k));
   p = {.batch = int32_t(count),
        .m = int32_t(rows),
@@ -40,20 +39,19 @@ ffi::Error MakeProblem(Buffer table, int64_t rows, Buffer x, Buffer x_scales, Bu
 }
 
 // Checks the sort's two arrays, for a problem that gathers its rows from x.
-ffi::Error TakeRows(Buffer choice_of_row, Buffer token_of_row, Buffer x, const gemm::Problem& p,
-                    gemm::Gather& gather, gemm::ExpertProducts& products) {
+ffi::Error TakeRows(Buffer choice_of_row, Buffer token_of_row, const gemm::Problem& p,
+                    gemm::ExpertProducts& products) {
   RETURN_IF_ERROR(CheckBuffer("moe: the rows' choices", choice_of_row, {ffi::S32}, {p.m}));
   RETURN_IF_ERROR(CheckBuffer("moe: the rows' tokens", token_of_row, {ffi::S32}, {p.m}));
-  gather = {token_of_row.typed_data<int32_t>(), int32_t(x.dimensions()[1])};
   products = {nullptr, choice_of_row.typed_data<int32_t>(), p.n};
   return ffi::Error::Success();
 }
 
 // Checks gate and up, which are [tokens, k, 2, N].
-ffi::Error TakeProducts(Buffer buffer, const gemm::Gather& gather, gemm::ExpertProducts& products) {
+ffi::Error TakeProducts(Buffer buffer, int64_t tokens, gemm::ExpertProducts& products) {
   RETURN_IF_ERROR(CheckRank("moe: the products", buffer, 4));
   RETURN_IF_ERROR(CheckBuffer("moe: the products", buffer, {ffi::BF16},
-                              {gather.tokens, buffer.dimensions()[1], 2, products.columns}));
+                              {tokens, buffer.dimensions()[1], 2, products.columns}));
   products.values = static_cast<__nv_bfloat16*>(buffer.untyped_data());
   return ffi::Error::Success();
 }
@@ -93,17 +91,17 @@ ffi::Error SwigluGemm(cudaStream_t stream, int32_t device, Buffer table, Buffer 
   RETURN_IF_ERROR(MakeProblem(table, rows, x, x_scales, w_gate, gate_scales, gate));
   RETURN_IF_ERROR(MakeProblem(table, rows, x, x_scales, w_up, up_scales, up));
   RETURN_IF_ERROR(CheckBuffer("moe: x", x, {ffi::F8E4M3FN}, ShapeOf(x)));
-  gemm::Gather gather;
   gemm::ExpertProducts products;
-  RETURN_IF_ERROR(TakeRows(choice_of_row, token_of_row, x, gate, gather, products));
-  if (!kept.empty()) RETURN_IF_ERROR(TakeProducts(**kept.get<Buffer>(0), gather, products));
+  RETURN_IF_ERROR(TakeRows(choice_of_row, token_of_row, gate, products));
+  if (!kept.empty())
+    RETURN_IF_ERROR(TakeProducts(**kept.get<Buffer>(0), x.dimensions()[1], products));
   constexpr std::string_view kHidden = "moe: the hidden activation";
   RETURN_IF_ERROR(CheckBuffer(kHidden, *hidden, {ffi::F8E4M3FN}, {1, rows, up.n}));
   RETURN_IF_ERROR(CheckOperand(kHidden, *hidden, *hidden_scales, Blocking::kRow, 1, rows, gate.n));
   const gemm::SwigluOutput out{hidden->untyped_data(), hidden_scales->typed_data<float>(),
                                power_of_two};
-  return CheckCuda("moe",
-                   gemm::LaunchExpertSwiglu(gate, up, gather, products, out, num_sms, stream));
+  return CheckCuda("moe", gemm::LaunchExpertSwiglu(gate, up, token_of_row.typed_data<int32_t>(),
+                                                   products, out, num_sms, stream));
 }
 
 // The results after the terms of the weights' gradient are those of `swiglu_gradient_gemm`.
@@ -115,14 +113,14 @@ ffi::Error GradientGemm(cudaStream_t stream, int32_t device, Buffer table, Buffe
   RETURN_IF_ERROR(CheckDevice("moe", device, num_sms));
   gemm::Problem dh;
   RETURN_IF_ERROR(MakeProblem(table, token_of_row.element_count(), dy, dy_scales, w, w_scales, dh));
-  gemm::Gather gather;
   gemm::ExpertProducts products;
-  RETURN_IF_ERROR(TakeRows(choice_of_row, token_of_row, dy, dh, gather, products));
-  RETURN_IF_ERROR(TakeProducts(kept, gather, products));
+  RETURN_IF_ERROR(TakeRows(choice_of_row, token_of_row, dh, products));
+  const int64_t tokens = dy.dimensions()[1];
+  RETURN_IF_ERROR(TakeProducts(kept, tokens, products));
   const int64_t per_token = kept.dimensions()[1];
-  RETURN_IF_ERROR(CheckBuffer("moe: weights", weights, {ffi::F32}, {gather.tokens, per_token}));
+  RETURN_IF_ERROR(CheckBuffer("moe: weights", weights, {ffi::F32}, {tokens, per_token}));
   RETURN_IF_ERROR(CheckBuffer("moe: the weights' gradient", *of_weights, {ffi::F32},
-                              {gather.tokens, per_token, dh.n / kBlock}));
+                              {tokens, per_token, dh.n / kBlock}));
 
   const quantize::Problem of_each{
       .rows = dh.m, .columns = dh.n, .padded_rows = dh.m, .power_of_two = power_of_two};
@@ -132,8 +130,9 @@ ffi::Error GradientGemm(cudaStream_t stream, int32_t device, Buffer table, Buffe
   quantize::Grid grid;
   RETURN_IF_ERROR(QuantizeGridFor(of_each, 1, grid));
   const gemm::RoutingWeights routing{weights.typed_data<float>(), of_weights->typed_data<float>()};
-  return CheckCuda("moe", gemm::LaunchExpertSwigluGradients(dh, gather, products, routing,
-                                                            gradients, grid, num_sms, stream));
+  return CheckCuda(
+      "moe", gemm::LaunchExpertSwigluGradients(dh, token_of_row.typed_data<int32_t>(), products,
+                                               routing, gradients, grid, num_sms, stream));
 }
 
 // Gives out[E, M, N] from a[1, M, rows] and b[1, N, rows]. `parts[pieces, M, N]` and `ranges` are

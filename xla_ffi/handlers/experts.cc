@@ -24,27 +24,29 @@ ffi::Error CheckChoices(std::string_view what, Buffer choices, Shape& shape) {
   return Invalid(what, " must have from 1 to ", kLongestAxis, " elements, got ", Listed(shape));
 }
 
-ffi::Error Sort(cudaStream_t stream, int32_t device, Buffer chosen, Result table, Result sizes,
+ffi::Error Sort(cudaStream_t stream, int32_t device, Buffer chosen, Result table,
                 Result row_of_choice, Result choice_of_row, Result token_of_row, Result scratch) {
   RETURN_IF_ERROR(CheckHopper("moe", device));
   Shape shape;
   RETURN_IF_ERROR(CheckChoices("moe: experts", chosen, shape));
-  GroupTable groups;
-  RETURN_IF_ERROR(TakeGroups("moe", *sizes, shape[0] * shape[1], *table, groups));
-  if (groups.examples != 1 || groups.groups > experts::kMaxExperts) {
-    return Invalid("moe: sorts among at most ", experts::kMaxExperts,
-                   " experts, got sizes of shape ", Listed(sizes->dimensions()));
+  RETURN_IF_ERROR(CheckRank("moe: the scratch", *scratch, 2));
+  const int64_t count = scratch->dimensions()[1];
+  const int64_t rows = MaxRowTiles(1, count, shape[0] * shape[1], kBlock) * kBlock;
+  if (count < 1 || count > experts::kMaxExperts) {
+    return Invalid("moe: sorts among 1 to ", experts::kMaxExperts, " experts, got ", count);
   }
-  const int64_t rows = MaxRowTiles(1, groups.groups, shape[0] * shape[1], kBlock) * kBlock;
+  RETURN_IF_ERROR(CheckWholeBlocks("moe: the rows", rows));
+  RETURN_IF_ERROR(CheckBuffer("moe: the table", *table, {ffi::S32}, {count + 2, 3}));
   RETURN_IF_ERROR(CheckBuffer("moe: the choices' rows", *row_of_choice, {ffi::S32}, shape));
   RETURN_IF_ERROR(CheckBuffer("moe: the rows' choices", *choice_of_row, {ffi::S32}, {rows}));
   RETURN_IF_ERROR(CheckBuffer("moe: the rows' tokens", *token_of_row, {ffi::S32}, {rows}));
-  RETURN_IF_ERROR(CheckBuffer("moe: the scratch", *scratch, {ffi::S32},
-                              {experts::kMaxSortCtas, groups.groups}));
+  RETURN_IF_ERROR(
+      CheckBuffer("moe: the scratch", *scratch, {ffi::S32}, {experts::kMaxSortCtas, count}));
 
   const auto ints = [](Buffer buffer) { return buffer.typed_data<int32_t>(); };
-  const experts::Choices choices{ints(chosen), int32_t(shape[0]), int32_t(shape[1]), groups.groups};
-  const experts::Sorted sorted{groups.spans,         ints(*sizes),        ints(*row_of_choice),
+  const experts::Choices choices{ints(chosen), int32_t(shape[0]), int32_t(shape[1]),
+                                 int32_t(count)};
+  const experts::Sorted sorted{static_cast<GroupSpan*>(table->untyped_data()), ints(*row_of_choice),
                                ints(*choice_of_row), ints(*token_of_row), int32_t(rows)};
   return CheckCuda("moe", experts::LaunchSort(choices, sorted, ints(*scratch), stream));
 }
@@ -77,9 +79,9 @@ ffi::Error Requantize(cudaStream_t stream, int32_t device, Buffer x, Buffer x_sc
                       bool power_of_two) {
   RETURN_IF_ERROR(CheckHopper("moe", device));
   RETURN_IF_ERROR(CheckRank("moe: the tokens", x, 3));
-  const int64_t tokens = x.dimensions()[1], columns = x.dimensions()[2];
+  const int64_t columns = x.dimensions()[2];
   const int64_t rows = token_of_row.element_count();
-  RETURN_IF_ERROR(CheckOperand("moe: the tokens", x, x_scales, Blocking::kRow, 1, tokens, columns));
+  RETURN_IF_ERROR(CheckRowsOrTokens(x, x_scales, rows, columns));
   RETURN_IF_ERROR(CheckBuffer("moe: the rows' tokens", token_of_row, {ffi::S32}, {rows}));
   RETURN_IF_ERROR(CheckWholeBlocks("moe: the rows", rows));
   RETURN_IF_ERROR(CheckWholeBlocks("moe: the columns", columns));
@@ -91,9 +93,9 @@ ffi::Error Requantize(cudaStream_t stream, int32_t device, Buffer x, Buffer x_sc
   quantize::Grid grid;
   RETURN_IF_ERROR(QuantizeGridFor(p, 1, grid));
   const experts::QuantizedTokens from{static_cast<const uint8_t*>(x.untyped_data()),
-                                      x_scales.typed_data<float>(), int32_t(tokens)};
-  return CheckCuda("moe", experts::LaunchRequantize(
-                              p, grid, from, token_of_row.typed_data<int32_t>(), e5m2, stream));
+                                      x_scales.typed_data<float>(),
+                                      token_of_row.typed_data<int32_t>()};
+  return CheckCuda("moe", experts::LaunchRequantize(p, grid, from, e5m2, stream));
 }
 
 ffi::Error TakeWeight(Buffer w, Buffer scales, const Shape& shape, experts::Weight& weight) {
@@ -139,7 +141,6 @@ DEFINE_HANDLER(Jaxbf16MoeSort, Sort,
                BindStreamAndDevice()
                    .Arg<Buffer>()    // chosen
                    .Ret<Buffer>()    // table
-                   .Ret<Buffer>()    // sizes
                    .Ret<Buffer>()    // row_of_choice
                    .Ret<Buffer>()    // choice_of_row
                    .Ret<Buffer>()    // token_of_row

@@ -22,6 +22,15 @@ inline ffi::Error CheckOperand(std::string_view name, ffi::AnyBuffer values, ffi
                      {batch, ScaleRows(blocking, rows), CeilDiv(k, kBlock)});
 }
 
+// Checks an activation of `moe`. Its values may be tokens, but its 1x128 scales are of the rows.
+inline ffi::Error CheckRowsOrTokens(ffi::AnyBuffer values, ffi::AnyBuffer scales, int64_t rows,
+                                    int64_t k) {
+  RETURN_IF_ERROR(CheckRank("moe: x", values, 3));
+  RETURN_IF_ERROR(
+      CheckBuffer("moe: x", values, {ffi::F8E4M3FN, ffi::F8E5M2}, {1, values.dimensions()[1], k}));
+  return CheckBuffer("moe: x.scales", scales, {ffi::F32}, {1, rows, CeilDiv(k, kBlock)});
+}
+
 inline gemm::Operand OperandOf(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blocking blocking) {
   return {values.untyped_data(), DTypeOf(values.element_type()), scales.typed_data<float>(),
           blocking};

@@ -19,7 +19,7 @@ from jaxbf16._layers.recipe import X_BLOCKS, Recipe, quantizer, wgrad_quantizers
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.gemm.fused import CLUSTER_TILE, LONGEST_AXIS
 from jaxbf16._ops.gemm.problem import layouts_of
-from jaxbf16._ops.grouped.groups import most_pieces, table_type
+from jaxbf16._ops.grouped.groups import most_pieces
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize import Quantize
 
@@ -32,9 +32,7 @@ WIDEST_FOR_FEW_TOKENS = 2**19  # Their grid has a CTA for every 16 columns, and 
 def serves(recipe: Recipe, dtype: DType, operands: Forward | Backward) -> bool:
     """Whether the kernels can run a pass that has all its products in FP8."""
     weights = [w for w in jax.tree.leaves(operands, _is_weight) if _is_weight(w)]
-    if dtype != BF16 or any(
-        own != E4M3 for own in (recipe.forward_dtype, *(w.dtype for w in weights))
-    ):
+    if dtype != BF16 or {recipe.forward_dtype, *(w.dtype for w in weights)} != {E4M3}:
         return False
     count, *sizes = weights[0].q.shape
     rows = _padded_rows(operands.experts.size, count)
@@ -45,7 +43,6 @@ def serves(recipe: Recipe, dtype: DType, operands: Forward | Backward) -> bool:
 
 class Sorted(NamedTuple):
     table: jax.Array
-    sizes: jax.Array
     row_of_choice: jax.Array
     choice_of_row: jax.Array
     token_of_row: jax.Array
@@ -62,10 +59,8 @@ class Sm90Experts:
         return self._swiglu(inputs, keeps_products=True)[1][0]
 
     def mended(self, inputs: Inputs, products: jax.Array, is_valid: jax.Array) -> jax.Array:
-        lacking = Sm90Experts(
-            self.recipe, jnp.where(is_valid[:, None], -1, self.experts), self.count
-        )
-        return lacking._swiglu(inputs, True, products)[1][0]
+        lacking = jnp.where(is_valid[:, None], -1, self.experts)
+        return Sm90Experts(self.recipe, lacking, self.count)._swiglu(inputs, True, products)[1][0]
 
     def forward(self, operands: Forward, keeps_products: bool) -> list[jax.Array]:
         inputs, weights = operands.inputs, operands.weights
@@ -87,17 +82,15 @@ class Sm90Experts:
             gradients.append(self._multiply_and_combine([d_gate, d_up], both))
         x = functools.cache(lambda: self._requantize(operands.x, side=0))
         for i, dtype in wanted.dws.items():
-            a, b = (
-                (h[0], self._requantize(operands.dy, 1)) if i == 2 else (x(), (of_gate, of_up)[i])
-            )
-            gradients.append(self._dw(a.mT, b.mT, dtype))
+            dy = (of_gate, of_up)[i] if i < 2 else self._requantize(operands.dy, side=1)
+            gradients.append(self._dw((x() if i < 2 else h[0]).mT, dy.mT, dtype))
         return gradients
 
     @functools.cached_property
     def _sorted(self) -> Sorted:
-        sizes = jax.ShapeDtypeStruct((1, self.count), jnp.int32)
-        shapes = [self.experts.shape, (self.rows,), (self.rows,), (SORT_CTAS, self.count)]
-        types = [table_type(sizes), sizes, *(jax.ShapeDtypeStruct(s, jnp.int32) for s in shapes)]
+        table, scratch = (self.count + 2, 3), (SORT_CTAS, self.count)
+        shapes = [table, self.experts.shape, (self.rows,), (self.rows,), scratch]
+        types = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
         return Sorted(*jax.ffi.ffi_call("jaxbf16_moe_sort", types)(self.experts)[:-1])
 
     @property
@@ -105,11 +98,19 @@ class Sm90Experts:
         """The first operands of a GEMM that gathers its rows."""
         return [self._sorted.table, self._sorted.choice_of_row, self._sorted.token_of_row]
 
+    def _for_rows(self, x: Quantized) -> Quantized:
+        """The tokens as one matrix, with the scales of each row. The kernels gather the values."""
+        tokens = self._sorted.token_of_row
+        scales = x.scales.T.at[:, tokens].get(
+            mode="fill", fill_value=0, wrap_negative_indices=False
+        )
+        return Quantized(x.values[None], scales.T[None], ROW)
+
     def _swiglu(
         self, inputs: Inputs, keeps_products: bool, *old: jax.Array
     ) -> tuple[Quantized, list[jax.Array]]:
         """Gives h, and any products. Given `old` ones, it writes its valid choices over those."""
-        x, gate, up = _as_matrix(in_fp8(inputs.x, self.recipe)), *map(_k_major, inputs[1:])
+        x, gate, up = self._for_rows(in_fp8(inputs.x, self.recipe)), *map(_k_major, inputs[1:])
         hidden = gate.shape[1]
         products = Result((*self.experts.shape, 2, hidden), BF16)
         operands = [*self._gathering, x, gate, up, *old]
@@ -135,7 +136,7 @@ class Sm90Experts:
         both_ways = quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN)
         quantized, [dots] = self._call(
             "gradient_gemm",
-            [*self._gathering, _as_matrix(dy), down, products, operands.weights],
+            [*self._gathering, self._for_rows(dy), down, products, operands.weights],
             before=[Result((*self.experts.shape, down.shape[1] // BLOCK), F32)],
             quantizers=[both_ways, both_ways, quantizer(recipe, E4M3, None, block)],
             columns=down.shape[1],
@@ -148,7 +149,7 @@ class Sm90Experts:
         op = wgrad_quantizers(self.recipe)[side]
         return self._call(
             "requantize",
-            [_as_matrix(x), self._sorted.token_of_row],
+            [self._for_rows(x), self._sorted.token_of_row],
             quantizers=[op],
             columns=x.shape[1],
             blocking=blocking_code(op.column_major),
@@ -231,10 +232,6 @@ def _padded_rows(choices: int, count: int) -> int:
 
 def _is_weight(node: object) -> bool:
     return isinstance(node, GemmWeight)
-
-
-def _as_matrix(q: Quantized) -> Quantized:
-    return jax.tree.map(lambda array: array[None], q)
 
 
 def _k_major(w: GemmWeight) -> Quantized:

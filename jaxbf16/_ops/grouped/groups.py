@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxbf16._core.dtypes import Shaped
 from jaxbf16._core.quantized import BLOCK
 
 LARGEST_SIZE = 2**31 - 1
@@ -40,7 +39,7 @@ def most_pieces(sizes_shape: tuple[int, ...], rows: int, length: int) -> int:
     return examples * min(rows, (rows + (groups + 1) * (length - 1)) // length)
 
 
-def table_type(sizes: Shaped) -> jax.ShapeDtypeStruct:
+def table_type(sizes: jax.Array) -> jax.ShapeDtypeStruct:
     """The room in which a handler tabulates the groups."""
     examples, groups = sizes.shape
     return jax.ShapeDtypeStruct((examples * (groups + 1) + 1, 3), jnp.int32)

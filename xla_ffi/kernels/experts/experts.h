@@ -23,7 +23,6 @@ struct Choices {
 // A row of padding, and the row of an invalid choice, are marked with -1.
 struct Sorted {
   GroupSpan* spans;  // A `GroupTable` of one example, with row tiles of 128 and no ungrouped rows.
-  int32_t* sizes;
   int32_t* row_of_choice;
   int32_t *choice_of_row, *token_of_row;
   int32_t rows;
@@ -46,18 +45,17 @@ struct Combination {
 
 cudaError_t LaunchCombine(const Combination& combination, cudaStream_t stream);
 
-// Tokens in 1x128 blocks, with column-major scales.
+// Tokens in 1x128 blocks. The scales are column-major, and already in the order of the rows.
 struct QuantizedTokens {
   const uint8_t* values;
   const float* scales;
-  int32_t count;
+  const int32_t* token_of_row;
 };
 
 // Gathers a token for each row, and quantizes those again, into the problem's column-major output.
 // The problem has whole tiles. Those past the last expert's rows are left unwritten.
 cudaError_t LaunchRequantize(const quantize::Problem& problem, quantize::Grid grid,
-                             QuantizedTokens tokens, const int32_t* token_of_row, bool e5m2,
-                             cudaStream_t stream);
+                             QuantizedTokens tokens, bool e5m2, cudaStream_t stream);
 
 // [experts, N, K] in e4m3, in whole 128x128 blocks.
 struct Weight {

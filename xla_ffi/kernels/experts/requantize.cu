@@ -12,6 +12,11 @@ using Bf16Vec = fp8::Vec8<__nv_bfloat162>;
 
 constexpr uint32_t kTilesPerCta = 4, kCtasPerSm = 3;
 
+template <typename Pair>
+__device__ auto Element(const fp8::Vec8<Pair>& vec, int i) {
+  return i % 2 ? vec.pairs[i / 2].y : vec.pairs[i / 2].x;
+}
+
 // Like `dequantize`, this saturates.
 template <__nv_fp8_interpretation_t kFormat>
 __device__ Bf16Vec Decode(uint2 bytes, float scale) {
@@ -31,31 +36,28 @@ __device__ Bf16Vec Decode(uint2 bytes, float scale) {
 // goes down all the rows before it moves across, so the tokens' columns stay in L2.
 template <__nv_fp8_interpretation_t kFormat>
 __global__ void __launch_bounds__(quantize::kThreads, kCtasPerSm)
-    RequantizeKernel(quantize::Problem p, quantize::Grid grid, QuantizedTokens from,
-                     const int32_t* __restrict__ token_of_row) {
+    RequantizeKernel(quantize::Problem p, quantize::Grid grid, QuantizedTokens from) {
   __shared__ quantize::SharedStorage smem[2];
   const uint32_t top = blockIdx.x % grid.row_tiles * kBlock;
   const uint32_t first = blockIdx.x / grid.row_tiles * kTilesPerCta;
   const uint32_t end = min(first + kTilesPerCta, grid.column_tiles);
   const quantize::Tile origin(p, grid, top, 0, threadIdx.x);
-  const int32_t* const tokens = token_of_row + top + origin.fragment_row();
-  if (token_of_row[top] < 0) return;
+  if (from.token_of_row[top] < 0) return;
 
+  using Tokens = fp8::Vec8<int2>;
+  using Scales = fp8::Vec8<float2>;
+  const uint32_t row = top + origin.fragment_row();
   uint2 bytes[kFragment];
-  float scales[kFragment];
+  Scales scales;
   const auto load = [&](uint32_t column_tile) {
     const uint8_t* values = from.values + column_tile * kBlock + origin.fragment_column();
-    const float* of_tile = from.scales + int64_t{column_tile} * from.count;
-    const int4 halves[] = {__ldg(reinterpret_cast<const int4*>(tokens)),
-                           __ldg(reinterpret_cast<const int4*>(tokens) + 1)};
+    const Tokens tokens = fp8::Load(reinterpret_cast<const Tokens*>(from.token_of_row + row));
+    scales = fp8::Load(reinterpret_cast<const Scales*>(from.scales + column_tile * p.rows + row));
 #pragma unroll
     for (int i = 0; i < kFragment; ++i) {
-      const int token = reinterpret_cast<const int*>(halves)[i];
-      bytes[i] = {}, scales[i] = 0;
-      if (token < 0) continue;
-      const uint64_t offset = uint64_t{uint32_t(token)} * uint32_t(p.columns);
-      bytes[i] = __ldg(reinterpret_cast<const uint2*>(values + offset));
-      scales[i] = __ldg(of_tile + token);
+      const int token = Element(tokens, i);
+      const auto* own = values + uint64_t{uint32_t(token)} * uint32_t(p.columns);
+      bytes[i] = token < 0 ? uint2{} : __ldg(reinterpret_cast<const uint2*>(own));
     }
   };
 
@@ -65,7 +67,7 @@ __global__ void __launch_bounds__(quantize::kThreads, kCtasPerSm)
   for (uint32_t column_tile = first; column_tile < end; ++column_tile) {
     Bf16Vec fragment[kFragment];
 #pragma unroll
-    for (int i = 0; i < kFragment; ++i) fragment[i] = Decode<kFormat>(bytes[i], scales[i]);
+    for (int i = 0; i < kFragment; ++i) fragment[i] = Decode<kFormat>(bytes[i], Element(scales, i));
     if (column_tile + 1 < end) load(column_tile + 1);
     const quantize::Tile tile(p, grid, top, column_tile * kBlock, threadIdx.x);
     quantize::QuantizeTile<kFormat>(p, tile, fragment, smem[column_tile % 2]);
@@ -75,11 +77,10 @@ __global__ void __launch_bounds__(quantize::kThreads, kCtasPerSm)
 }  // namespace
 
 cudaError_t LaunchRequantize(const quantize::Problem& problem, quantize::Grid grid,
-                             QuantizedTokens tokens, const int32_t* token_of_row, bool e5m2,
-                             cudaStream_t stream) {
+                             QuantizedTokens tokens, bool e5m2, cudaStream_t stream) {
   const auto kernel = e5m2 ? RequantizeKernel<__NV_E5M2> : RequantizeKernel<__NV_E4M3>;
   const uint32_t ctas = grid.row_tiles * CeilDiv(grid.column_tiles, kTilesPerCta);
-  kernel<<<ctas, quantize::kThreads, 0, stream>>>(problem, grid, tokens, token_of_row);
+  kernel<<<ctas, quantize::kThreads, 0, stream>>>(problem, grid, tokens);
   return cudaGetLastError();
 }
 

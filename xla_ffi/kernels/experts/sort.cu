@@ -75,8 +75,7 @@ __global__ void __launch_bounds__(kThreads)
     first_tile += tiles_before, tiles_before += tiles;
     if (e < choices.count) {
       const int begin = first_tile * kBlock;
-      if (blockIdx.x == 0)
-        sorted.spans[e] = {begin, begin + size, first_tile}, sorted.sizes[e] = size;
+      if (blockIdx.x == 0) sorted.spans[e] = {begin, begin + size, first_tile};
       int row = begin + in_earlier_ctas;
       for (auto& of_warp : next_row) {
         const int count = of_warp[e];

@@ -49,18 +49,19 @@ cudaError_t LaunchSoftmax(const Problem& problem, const SoftmaxOutput& softmax, 
                           cudaStream_t stream);
 
 // The GEMMs of `moe` follow. They are like the fused ones, but M-grouped by the table of a sort,
-// with N and K in whole blocks and results in bf16.
+// with N and K in whole blocks and results in bf16. Where there is a `token_of_row`, the values of
+// lhs are tokens, and only its scales are in the order of the rows.
 
 cudaError_t LaunchExpertSum(const std::vector<Problem>& terms, int num_sms, cudaStream_t stream);
 
 // It also stores gate and up, unless `products` has no values.
-cudaError_t LaunchExpertSwiglu(const Problem& gate, const Problem& up, const Gather& gather,
+cudaError_t LaunchExpertSwiglu(const Problem& gate, const Problem& up, const int32_t* token_of_row,
                                const ExpertProducts& products, const SwigluOutput& hidden,
                                int num_sms, cudaStream_t stream);
 
 // The gradients take the format of lhs. They and the hidden activation are multiplied by the
 // routing weights, and their padding is zeros.
-cudaError_t LaunchExpertSwigluGradients(const Problem& dh, const Gather& gather,
+cudaError_t LaunchExpertSwigluGradients(const Problem& dh, const int32_t* token_of_row,
                                         const ExpertProducts& products,
                                         const RoutingWeights& routing,
                                         const quantize::SwigluGradients& gradients,

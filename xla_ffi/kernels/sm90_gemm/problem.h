@@ -85,12 +85,6 @@ struct SwigluOutput {
   bool power_of_two;
 };
 
-// Says that each row of lhs is one of so many tokens. kernels/experts/experts.h has the layout.
-struct Gather {
-  const int32_t* token_of_row;
-  int32_t tokens;
-};
-
 // Gate and up, as [choices, 2, columns]. Those of an invalid choice are never touched.
 struct ExpertProducts {
   __nv_bfloat16* values;

@@ -8,6 +8,8 @@
 
 namespace jaxbf16::gemm {
 
+// The scales are already in the order of the rows. Gathered here, each would take a line of the
+// little L1 that is left, as a row's values do.
 struct GatherParams {
   const uint8_t* values;
   const int32_t* token_of_row;
@@ -22,8 +24,7 @@ __device__ inline uint32_t TokenIndex(uint32_t row) {
   return row / kRowsPerStep * kRowsPerStep + row % kRowsPerCopy * 4 + row / kRowsPerCopy % 4;
 }
 
-// Copies a stage. A lane's rows alternate between two phases of the swizzle, at `to[0]` and
-// `to[1]`.
+// Copies a stage. A lane's rows alternate between two phases of the swizzle, each with its `to`.
 template <int kRows, bool kHasPadding>
 __device__ __forceinline__ void CopyRows(const uint32_t (&to)[2], const uint8_t* from, uint32_t k,
                                          uint32_t tokens, int4 next) {
@@ -49,14 +50,14 @@ __device__ void GatherOperand(SharedStorage<C>& smem, const Scheduler& scheduler
 
   PipelineState<C> state;
   scheduler.ForEachWorkTile([&](const WorkTile& work) {
-    // Padding gets zeros. It takes the scales of the tile's first row, which is never padding.
+    // Padding gets zeros.
     const TileCoord tile = scheduler.CoordOf(work);
     const bool has_padding = WarpUniform(tile.store_end - tile.row < C::kTileM);
-    const CpAsyncScaleLoader<C, true> scale_loader([&](int row) {
-      const int first = gather.token_of_row[tile.row], token = gather.token_of_row[tile.row + row];
-      smem.gathered.tokens[TokenIndex(row)] = token;
-      return token < 0 ? first : token;
-    });
+    const ScaleLoader<C, true> scale_loader(operand, tile.row);
+#pragma unroll
+    for (int row = 0; row < C::kTileM; row += kWarp) {
+      smem.gathered.tokens[TokenIndex(row + Lane())] = gather.token_of_row[tile.row + row + Lane()];
+    }
     __syncwarp();
 
     const uint8_t* from = gather.values + vector * sizeof(uint4);

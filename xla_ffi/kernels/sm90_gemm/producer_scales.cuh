@@ -32,16 +32,13 @@ class CpAsyncScaleLoader {
 
   // Each instruction in the producer's loop takes an issue slot from a consumer that is promoting.
   // So the offsets are computed once for each tile, and stay in registers.
-  template <typename OffsetOfRow>
-  __device__ explicit CpAsyncScaleLoader(OffsetOfRow offset_of) {
+  __device__ CpAsyncScaleLoader(const OperandParams& operand, int first_row) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      offsets_[i] = KeepInRegister(offset_of((i * kWarp + Lane()) * kRowStep));
+      offsets_[i] =
+          KeepInRegister(operand.ScaleOffset(first_row + (i * kWarp + Lane()) * kRowStep));
     }
   }
-
-  __device__ CpAsyncScaleLoader(const OperandParams& operand, int first_row)
-      : CpAsyncScaleLoader([&](uint32_t row) { return operand.ScaleOffset(first_row + row); }) {}
 
   __device__ void Fetch(const float*, const OperandParams&, int) {}
 
