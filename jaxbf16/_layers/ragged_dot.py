@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxbf16._core.checks import check_array, check_dtype
+from jaxbf16._core.checks import check_array, check_dtype, check_indices
 from jaxbf16._core.dtypes import BF16, FLOATS
 from jaxbf16._core.quantized import COLUMN, ROW, Block, Quantized
 from jaxbf16._layers.layer import Layer
@@ -25,7 +25,6 @@ from jaxbf16._layers.recipe import (
 )
 from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight, for_gemms
 from jaxbf16._ops.grouped.gemm import GroupedBf16Gemm, GroupedGemm
-from jaxbf16._ops.grouped.groups import LARGEST_SIZE
 from jaxbf16._ops.grouped.quantize import GroupedQuantize
 from jaxbf16._ops.grouped.wgrad import GroupedBf16Wgrad, GroupedQuantizingWgrad, GroupedWgradGemm
 from jaxbf16._ops.op import Output
@@ -74,16 +73,12 @@ def ragged_dot(
     Array([1., 2., 2., 0.], dtype=float32)
     """
     x, w = check_array("ragged_dot: x", x, FLOATS), check_weight("ragged_dot: w", w)
-    sizes = check_array("ragged_dot: group_sizes", group_sizes)
+    sizes = check_indices("ragged_dot: group_sizes", group_sizes)
     if x.ndim != 2 or len(w.shape) != 3 or w.shape[1] != x.shape[1] or sizes.shape != w.shape[:1]:
         raise ValueError(
             f"ragged_dot: needs x[M, K], w[G, K, N] and group_sizes[G], got shapes {x.shape}, "
             f"{w.shape} and {sizes.shape}. Pass w.mT for weights stored [G, N, K]."
         )
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"ragged_dot: group_sizes must be integers, got {sizes.dtype}")
-    if jnp.iinfo(sizes.dtype).max > LARGEST_SIZE:
-        sizes = jnp.clip(sizes, 0, LARGEST_SIZE)
     check_recipe("ragged_dot", recipe)
     check_backend("ragged_dot", recipe.backend, GroupedGemm.native_backends)
     dtype = x.dtype if preferred_element_type is None else preferred_element_type

@@ -56,6 +56,13 @@ def test_any_sizes_match_float64_and_other_rows_reach_nothing(sizes, kernel_back
     check(run(x, w, dy, np.int32(sizes), recipe), x, w, dy, sizes, recipe)
 
 
+@pytest.mark.optimized
+def test_numpy_sizes_past_32_bits_do_not_wrap(rng):
+    x, w, _ = operands(rng, 8, 3, 16, 8)
+    sizes = np.int64([3 - 2**32, 2**32 + 1, 4])
+    assert_same_bits(ragged_dot(x, w, sizes), ragged_dot(x, w, np.int32([0, 8, 0])))
+
+
 def test_new_sizes_compile_nothing(rng):
     layer = jax.jit(lambda x, w, sizes: ragged_dot(x, w, sizes))
     x, w, _ = operands(rng, 8, 2, 16, 8)
