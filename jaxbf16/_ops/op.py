@@ -76,8 +76,10 @@ def over_batch(
 ) -> list[jax.Array]:
     """Runs `one` without the batch axes, on one entry after another, for each needs much memory.
 
-    What it gives is reshaped to `results`.
+    What it gives is reshaped to `results`. If an operand is empty, those are zeros.
     """
+    if any(0 in x.shape for x in operands):
+        return [jnp.zeros(*result) for result in results]
     batch = jnp.broadcast_shapes(*(x.shape[:batch_ndim] for x in operands))
 
     def entry(number: jax.Array | int) -> Sequence[jax.Array]:

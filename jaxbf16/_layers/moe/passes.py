@@ -109,8 +109,6 @@ class Pass(Gemm, Composite):
                 operands = operands._replace(experts=operands.experts - operands.numbers[0])
             return one(operands)
 
-        if any(0 in x.shape for x in leaves):
-            return [jnp.zeros(*result) for result in results]
         return over_batch(of_leaves, leaves, leaves[-1].ndim - 1, results)
 
     def shapes(self, leaves: Sequence[Shaped]) -> tuple[tuple[int, ...], tuple[int, ...], int, int]:

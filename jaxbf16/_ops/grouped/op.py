@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxbf16._core.dtypes import Shaped
 from jaxbf16._ops.grouped.groups import sizes_within
-from jaxbf16._ops.op import Op
+from jaxbf16._ops.op import Op, over_batch
 from jaxbf16._sharding.plan import Labels, Plan, Signature, numbered
 
 
@@ -70,18 +70,11 @@ class GroupedOp(Op):
     def map_over_batch(
         self, unbatched: Callable[..., Sequence[jax.Array]], operands: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        if any(x.size == 0 for x in operands):
-            return [jnp.zeros(*result) for result in self.results(*operands)]
-        if batch := self.batch_shape(operands):
+        def one(*own: jax.Array) -> Sequence[jax.Array]:
+            *arrays, sizes, numbers = own
+            return unbatched(sizes.reshape(self.flat_sizes_shape(sizes)), len(numbers), *arrays)
 
-            def one(i: jax.Array) -> list[jax.Array]:
-                return self.map_over_batch(unbatched, [x[i if len(x) > 1 else 0] for x in operands])
-
-            return lax.map(one, jnp.arange(batch[0]))
-        *arrays, sizes, numbers = operands
-        results = unbatched(sizes.reshape(self.flat_sizes_shape(sizes)), len(numbers), *arrays)
-        pairs = zip(results, self.results(*operands), strict=True)
-        return [y.reshape(like.shape) for y, like in pairs]
+        return over_batch(one, operands, operands[-1].ndim - 1, self.results(*operands))
 
 
 def flat_rows(x: jax.Array) -> jax.Array:
