@@ -30,7 +30,7 @@ from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
 from jaxbf16._runtime.warn import warn_once
-from jaxbf16._sharding.linear_maps import Gather
+from jaxbf16._sharding.linear_maps import LinearMap, Vary
 from jaxbf16._sharding.specs import as_axes, mapped_count, varying_axes
 from jaxbf16._tracing import primitives, rebinding
 
@@ -137,8 +137,8 @@ class Watcher:
 
     def _varies(self, eqn: Eqn, values: list[Tagged]) -> frozenset[Hashable]:
         varies = frozenset[Hashable]().union(*(value.tags.varies for value in values))
-        if isinstance(op := eqn.params.get("op"), Gather):
-            return varies - set(op.axes)
+        if isinstance(op := eqn.params.get("op"), LinearMap) and not isinstance(op, Vary):
+            return varies - set(op.axes) if op.equalizes else varies | set(op.axes)
         axes = self.manual & set(as_axes(eqn.params.get("axis_name", eqn.params.get("axes"))))
         return varies - axes if eqn.primitive.name in EQUALIZING else varies | axes
 
@@ -185,7 +185,7 @@ def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Total
         pairs = zip(op.measure(*arrays), results[1::2], strict=True)
         totals[1::2] = [Totals(*(jnp.zeros_like(y) + x for x in own)) for own, y in pairs]
     elif any(value.totals for value in values) and (
-        name in primitives.MOVING_ELEMENTS or isinstance(op, Gather)
+        name in primitives.MOVING_ELEMENTS or (isinstance(op, LinearMap) and not op.adds)
     ):
         # Indices stay as they are. Scales that were never measured add nothing.
         def moved(field: int) -> list[Any]:

@@ -31,9 +31,16 @@ linear_map_p = Primitive("jaxbf16_collective")
 
 @dataclasses.dataclass(frozen=True)
 class LinearMap(abc.ABC):
-    """Acts over the manual mesh `axes`, and along `axis` if it needs one."""
+    """Acts over the manual mesh `axes`, and along `axis` if it needs one.
+
+    Attributes:
+        adds: Whether it adds elements up, where the others only move them.
+        equalizes: Whether it leaves all those devices with the same values.
+    """
 
     communicates: ClassVar[bool] = True
+    adds: ClassVar[bool] = False
+    equalizes: ClassVar[bool] = False
 
     axes: MeshAxes
     axis: int = 0
@@ -55,6 +62,8 @@ class LinearMap(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class Sum(LinearMap):
     """With `invariant`, types track variance: the sum is one value, not one for each device."""
+
+    adds = equalizes = True
 
     invariant: bool = True
     mean: bool = False
@@ -83,6 +92,8 @@ class Vary(LinearMap):
 
 
 class Scatter(LinearMap):
+    adds = True
+
     def apply(self, x: jax.Array) -> jax.Array:
         scattered = tuple(self.axes if i == self.axis else () for i in range(x.ndim))
         return sums.safe_scatter(x, scattered).astype(x.dtype)
@@ -93,6 +104,8 @@ class Scatter(LinearMap):
 
 @dataclasses.dataclass(frozen=True)
 class Gather(LinearMap):
+    equalizes = True
+
     to: sums.To = "varying"
 
     def apply(self, x: jax.Array) -> jax.Array:

@@ -289,6 +289,18 @@ def test_in_shard_map_what_devices_share_counts_once(check_vma, rng):
     assert_reports(health, expected)
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_sum_across_devices_counts_once(check_vma, rng):
+    @jax.shard_map(in_specs=(P(), P("a")), out_specs=P(), check_vma=check_vma)
+    def sharded(params, x):
+        return matmul(jaxbf16.psum(x, "a"), params["w"])
+
+    x, w, _ = operands(rng, 256)
+    x[200, 3] = np.nan
+    (_, health), _ = run_sharded(monitor(sharded), ({"w": w}, x.astype(BF16)), [P(), P("a")], P())
+    assert health.scalars()["w/forward/x/nonfinite"] == 1
+
+
 def test_a_gradient_can_be_taken_outside(rng):
     x, w, _ = operands(rng, 8)
 
