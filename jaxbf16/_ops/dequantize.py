@@ -51,7 +51,7 @@ class Dequantize(Op):
 
     def signature(self) -> Signature:
         blocked = [label for label, length in zip("rc", self.block, strict=True) if length > 1]
-        return Signature(["rc", "rc"], ["rc"], blocked, widens=True)
+        return Signature(["rc", "rc"], ["rc"], blocked, widens=True, may_cut=blocked)
 
     def results(self, values: Shaped, scales: Shaped) -> list[Result]:
         batch = jnp.broadcast_shapes(values.shape[:-2], scales.shape[:-2])

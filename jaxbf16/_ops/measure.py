@@ -22,7 +22,8 @@ from jaxbf16._ops.op import Factor, Op, Result
 from jaxbf16._ops.quantize import SMALLEST_SCALE, Quantize
 from jaxbf16._ops.totals import COUNT, Totals, squared_ratio
 from jaxbf16._runtime.backends import Backend
-from jaxbf16._sharding.plan import Signature
+from jaxbf16._sharding.cuts import Cuts
+from jaxbf16._sharding.plan import Plan, Signature
 
 
 def measure(quantizer: Quantize, x: jax.Array) -> list[Totals]:
@@ -68,11 +69,25 @@ class Measure(Op):
         return [Result(shape, F32) for shape in shapes for _ in range(COUNT)]
 
     def xla(self, x: jax.Array) -> list[jax.Array]:
-        results = self.quantizer.xla(x)
-        quantized = map(Quantized, results[::2], results[1::2], self.quantizer.blocks)
-        # XLA could skip the rounding that made x, though `Quantize` does not.
-        exact = lax.optimization_barrier(x).astype(F32)
-        return [total for q in quantized for total in _compare(exact, q)]
+        return self._across(Cuts(), x)
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self._across(plan.cuts_along("rc"), *operands) if plan.cuts else self.run(*operands)
+
+    def _across(self, cuts: Cuts, x: jax.Array) -> list[jax.Array]:
+        results: list[jax.Array] = []
+        for block in self.quantizer.blocks:
+            within = cuts.within(block)
+            values, scales = self.quantizer.encode(window := within.pad(x), block, within)
+            # XLA could skip the rounding that made x, though `Quantize` does not.
+            exact = lax.optimization_barrier(window).astype(F32)
+            totals = Totals(*_compare(exact, Quantized(values, within.own(scales), block)))
+            for axis, cut in within.items():
+                parts = Totals(*(cut.gather(own, axis) for own in totals))
+                merged = parts.merged_by(cut.gathered_blocks, cut.blocks)
+                totals = Totals(*(jnp.moveaxis(own, 0, axis) for own in merged))
+            results += totals
+        return results
 
     def cuda(self, x: jax.Array) -> list[jax.Array]:
         blocks = self.quantizer.blocks

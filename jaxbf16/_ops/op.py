@@ -166,7 +166,9 @@ class Op(abc.ABC):
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         """One device's share of the op, with any collectives that `plan` calls for."""
-        return self.run(*operands)
+        signature = self.signature()
+        results = self.run(*plan.windows(signature, operands))
+        return list(map(plan.cropped, signature.results, results))
 
     def batch(self, operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
         """The op over one more axis, which leads in its results."""
@@ -291,10 +293,10 @@ class Gemm(Op):
         return lax.optimization_barrier(results)
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        parts = self.run(*operands)
-        if not plan.reduced:
-            return parts
-        return [self.output.total(plan, part).astype(part.dtype) for part in parts]
+        return [self.summed(plan, part) for part in super().run_on_shards(plan, *operands)]
+
+    def summed(self, plan: Plan, part: jax.Array) -> jax.Array:
+        return self.output.total(plan, part).astype(part.dtype) if plan.reduced else part
 
 
 def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:

@@ -33,7 +33,8 @@ from jaxbf16._core.quantized import (
 from jaxbf16._ops.op import Op, Result
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import Backend, check_backend
-from jaxbf16._sharding.plan import Signature
+from jaxbf16._sharding.cuts import Cuts
+from jaxbf16._sharding.plan import Plan, Signature
 
 SMALLEST_SCALE = np.float32(2.0**-126)
 FP8_NAN = np.uint8(0x7F)
@@ -183,7 +184,7 @@ class Quantize(QuantizingOp):
     def signature(self) -> Signature:
         sides = zip("rc", zip(*self.blocks, strict=True), strict=True)
         blocked = [label for label, lengths in sides if BLOCK in lengths]
-        return Signature(["rc"], ["rc", "rc"] * len(self.blocks), blocked)
+        return Signature(["rc"], ["rc", "rc"] * len(self.blocks), blocked, may_cut=blocked)
 
     def results(self, x: Shaped) -> list[Result]:
         pairs = [
@@ -192,18 +193,34 @@ class Quantize(QuantizingOp):
         ]
         return [result for pair in pairs for result in pair]
 
-    def xla(self, x: jax.Array) -> list[jax.Array]:
-        sign, magnitude = _sign_and_magnitude(x)
-        invert = _reciprocal_of_power_of_two if self.power_of_two else _reciprocal
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        return self.across(plan.cuts_along("rc"), *operands) if plan.cuts else self.run(*operands)
+
+    def across(self, cuts: Cuts, *operands: jax.Array) -> list[jax.Array]:
+        """The op on shards. Devices that hold parts of one block share its maximum."""
+        if not cuts:
+            return self(*operands)
         results = []
-        for block in self.blocks:
-            scales = self._scales(_block_maxima(magnitude, block))
-            scaled = magnitude * spread(invert(scales), block, x.shape)
-            # A cast to FP8 does not saturate.
-            rounded = jnp.minimum(scaled, np.float32(jnp.finfo(self.dtype).max)).astype(self.dtype)
-            bits = jnp.where(jnp.isnan(scaled), FP8_NAN, rounded.view(jnp.uint8) | sign)
-            results += [bits.view(self.dtype), scales]
+        for own, x in zip(self.quantizers, self.sources(*operands), strict=True):
+            for block in own.blocks:
+                within = cuts.within(block)
+                values, scales = own.encode(within.pad(x), block, within)
+                results += [within.crop(values), scales]
         return results
+
+    def xla(self, x: jax.Array) -> list[jax.Array]:
+        return [y for block in self.blocks for y in self.encode(x, block, Cuts())]
+
+    def encode(self, x: jax.Array, block: Block, cuts: Cuts) -> tuple[jax.Array, jax.Array]:
+        """The values of a window and the scales of the whole, in plain JAX."""
+        sign, magnitude = _sign_and_magnitude(x)
+        scales = self._scales(cuts.maxima(_block_maxima(magnitude, block), x.dtype))
+        invert = _reciprocal_of_power_of_two if self.power_of_two else _reciprocal
+        scaled = magnitude * spread(invert(cuts.own(scales)), block, x.shape)
+        # A cast to FP8 does not saturate.
+        rounded = jnp.minimum(scaled, np.float32(jnp.finfo(self.dtype).max)).astype(self.dtype)
+        bits = jnp.where(jnp.isnan(scaled), FP8_NAN, rounded.view(jnp.uint8) | sign)
+        return bits.view(self.dtype), scales
 
     def _scales(self, amax: jax.Array) -> jax.Array:
         info = jnp.finfo(self.dtype)

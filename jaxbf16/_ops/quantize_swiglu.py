@@ -50,7 +50,7 @@ class QuantizeSwiglu(Quantize):
         of_each = [own.signature() for own in self.quantizers]
         blocked = sorted({label for own in of_each for label in own.blocked})
         results = [labels for own in of_each for labels in own.results]
-        return Signature(["rc"] * (self.terms + 1), results, blocked)
+        return Signature(["rc"] * (self.terms + 1), results, blocked, may_cut=blocked)
 
     def results(self, *operands: Shaped) -> list[Result]:
         term = jax.ShapeDtypeStruct(jnp.broadcast_shapes(*(x.shape for x in operands)), BF16)

@@ -17,8 +17,8 @@ from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import HloSharding, IrValue, LoweringContext, ModuleContext
 from jaxbf16._sharding import sums
 from jaxbf16._sharding.decode import decode, is_named
-from jaxbf16._sharding.plan import Plan, Planner, Signature, Tensor
-from jaxbf16._sharding.specs import NO_MESH, MeshAxes, as_partition_spec, mesh_of_types, shard_count
+from jaxbf16._sharding.plan import Plan, Planner, Refusal, Signature, Tensor
+from jaxbf16._sharding.specs import NO_MESH, as_partition_spec, mesh_of_types, shard_count
 
 Local = Callable[..., Sequence[jax.Array]]
 
@@ -85,11 +85,10 @@ def lower_sharded(
             [*of_operands, *of_results], ndims, known, devices, may_invent=whole is None
         )
         plan = Planner(signature, avals_in, avals_out, mesh).plan(
-            specs[: len(avals_in)],
-            specs[len(avals_in) :],
-            always_scatter,
-            functools.partial(_warn_of_cut, warned, mesh),
+            specs[: len(avals_in)], specs[len(avals_in) :], always_scatter
         )
+        for refusal in plan.refusals:
+            _warn(warned, mesh, refusal)
 
         def body(*shards: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
@@ -154,21 +153,28 @@ def _warned_in(module: ModuleContext) -> _Warned:
     return next(kept for kept in module.keepalives if isinstance(kept, _Warned))
 
 
-def _warn_of_cut(
-    warned: _Warned, mesh: AbstractMesh, axis: int, size: int, axes: MeshAxes, unit: int
-) -> None:
-    count = shard_count(mesh, axes)
+class GatherWarning(UserWarning):
+    """An op cannot run on the shards that it was given."""
+
+
+def _warn(warned: _Warned, mesh: AbstractMesh, refusal: Refusal) -> None:
+    shape, axis, axes, unit = refusal
+    size, count = shape[axis], shard_count(mesh, axes)
     if (size, count) in warned:
         return
     warned.add((size, count))
     over = f" over {', '.join(map(repr, axes))}" if is_named(axes) else ""
-    if size % count:
+    if unit is None:
+        problem, remedy = "the op needs all of it", "Shard another axis"
+    elif size % count:
         problem, remedy = "that does not divide it", f"Pad it to a multiple of {count * unit}"
     else:
         problem = f"shards of {size // count} cut {BLOCK}-element blocks"
         remedy = f"The shard counts that fit are {whole_block_counts(size)}"
     warnings.warn(
-        f"jaxbf16: axis {axis}, of size {size}, is sharded {count} ways{over}, and {problem}. "
-        f"It is gathered, which keeps the result and costs time. {remedy}.",
+        f"jaxbf16: in an array of shape {list(shape)}, axis {axis}, of size {size}, is sharded "
+        f"{count} ways{over}, and {problem}. It is gathered, which keeps the result, but devices "
+        f"may repeat each other's work. {remedy}.",
+        GatherWarning,
         stacklevel=1,
     )

@@ -1,13 +1,16 @@
 """Decides which mesh axes divide which axes of an op."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
+import jax
 from jax.sharding import AbstractMesh
 
 from jaxbf16._core.dtypes import DType, Shaped, is_narrow
 from jaxbf16._core.quantized import BLOCK
+from jaxbf16._sharding.cuts import Cut, Cuts
 from jaxbf16._sharding.specs import MeshAxes, Spec, shard_count
 
 Labels = Sequence[str | None]
@@ -25,6 +28,7 @@ class Signature(NamedTuple):
 
     Attributes:
         blocked: Labels along which a shard must hold whole blocks.
+        may_cut: Those of them along which it need not, for the op follows the plan's `cuts`.
         widens: The results are larger than the operands, so it is the operands that should travel.
         addends: How many of the last operands are added after the sum, and so sharded like it.
         indices: How many of the last operands are small, and have no say in the sharding.
@@ -42,6 +46,7 @@ class Signature(NamedTuple):
     indices: int = 0
     sums_itself: bool = False
     stationary: str | None = None
+    may_cut: Sequence[str] = ()
 
 
 class Tensor(NamedTuple):
@@ -64,6 +69,22 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+Proposal = tuple[Tensor, Spec]
+
+
+class Refusal(NamedTuple):
+    """An array's axis that the op cannot have sharded over those mesh `axes`.
+
+    Attributes:
+        unit: What each shard would have to be a multiple of, or None if no size would do.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    axes: MeshAxes
+    unit: int | None
+
+
 class Plan(NamedTuple):
     """The shardings at which each device runs the op. Results are then summed over `reduced`."""
 
@@ -72,10 +93,26 @@ class Plan(NamedTuple):
     reduced: MeshAxes = ()
     scattered: Spec = ()  # The part of `reduced` that each axis of the result is scattered over.
     sums: "Sequence[Plan]" = ()  # Those two for each result, if the signature has `stationary`.
+    cuts: Mapping[str | None, Cut] = MappingProxyType({})
+    refusals: Sequence[Refusal] = ()
 
+    def windows(self, signature: Signature, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """The operands in whole blocks, with the scales of those blocks alone."""
 
-# Takes an axis, its size, the mesh axes on it, and what each shard should be a multiple of.
-Cut = Callable[[int, int, MeshAxes, int], None]
+        def window(x: jax.Array, labels: Labels, spec: Spec) -> jax.Array:
+            cuts = self.cuts_along(labels).items()
+            of_values = Cuts((axis, cut) for axis, cut in cuts if spec[axis])
+            return of_values.pad(Cuts(cuts - of_values.items()).own(x))
+
+        return list(map(window, operands, signature.operands, self.operands))
+
+    def cropped(self, labels: Labels, window: jax.Array) -> jax.Array:
+        """A result that was made from `windows`, as a shard."""
+        return self.cuts_along(labels).crop(window)
+
+    def cuts_along(self, labels: Labels) -> Cuts:
+        axes = enumerate(labels, -len(labels))
+        return Cuts((axis, self.cuts[label]) for axis, label in axes if label in self.cuts)
 
 
 class Planner:
@@ -100,6 +137,7 @@ class Planner:
         self.contracted = [label for label in self.sizes if label not in kept]
         self._leading = len(self.operands) - signature.indices
         self.chosen: dict[str | None, MeshAxes] = {}
+        self._refused: set[tuple[str, Hashable]] = set()
 
     def result_types(self, operands: Sequence[Spec], result: Spec | None) -> list[Spec]:
         """The results' specs under explicit axes. They place arrays, and need not fit blocks.
@@ -124,24 +162,23 @@ class Planner:
             for tensor, spec in zip(self.results, specs, strict=True)
         ]
 
-    def plan(
-        self, operands: Sequence[Spec], results: Sequence[Spec], always_scatter: bool, cut: Cut
-    ) -> Plan:
+    def plan(self, operands: Sequence[Spec], results: Sequence[Spec], always_scatter: bool) -> Plan:
         """Settles the shardings that XLA proposes, which can conflict with each other.
 
         With `always_scatter`, a sum ends scattered even where XLA then gathers it.
         """
         proposed = list(zip(self.operands + self.results, [*operands, *results], strict=True))
-        for tensor, spec in proposed:
-            for axis, (label, axes) in enumerate(zip(tensor.labels, spec, strict=True)):
-                if not label or self._is_scales(tensor):
-                    continue
-                matters = label in self.signature.blocked or self.signature.sums_itself
-                if matters and not self._fits(label, axes):
-                    unit = 1 if label == self.signature.stationary else BLOCK
-                    cut(axis, tensor.shape[axis], axes, unit)
-
         of_operands, of_results = proposed[: self._leading], proposed[len(operands) :]
+        plan = self._settled(of_operands, of_results, always_scatter)
+        cuts = {
+            label: cut for label, axes in self.chosen.items() if (cut := self._cut(label, axes))
+        }
+        return plan._replace(cuts=cuts, refusals=list(self._refusals(of_operands + of_results)))
+
+    def _settled(
+        self, of_operands: list[Proposal], of_results: list[Proposal], always_scatter: bool
+    ) -> Plan:
+        results = [spec for _, spec in of_results]
         if self.signature.sums_itself:
             plan = self._largest_first(of_operands, of_results)
             return (
@@ -165,12 +202,25 @@ class Planner:
             return plan._replace(reduced=reduced)
         return self._scatter(plan, reduced, results[0], always_scatter)
 
-    def _largest_first(
-        self, operands: Sequence[tuple[Tensor, Spec]], results: Sequence[tuple[Tensor, Spec]]
-    ) -> Plan:
+    def _refusals(self, proposed: Sequence[Proposal]) -> Iterator[Refusal]:
+        """An axis that is never sharded counts only if devices then repeat each other's work."""
+        for tensor, spec in proposed:
+            for axis, (label, axes) in enumerate(zip(tensor.labels, spec, strict=True)):
+                if self._is_scales(tensor) or tensor.shape[axis] == 1:
+                    continue
+                if any((label, own) in self._refused for own in axes):
+                    yield Refusal(tensor.shape, axis, axes, self._unit(label))
+                elif not label and shard_count(self.mesh, set(axes) - self._used()) > 1:
+                    yield Refusal(tensor.shape, axis, axes, None)
+
+    def _largest_first(self, operands: Sequence[Proposal], results: Sequence[Proposal]) -> Plan:
         proposed = [*sorted(operands, key=lambda p: -math.prod(p[0].shape)), *results]
         claims = [pair for t, spec in proposed for pair in zip(t.labels, spec, strict=True)]
-        for label, axes in sorted(claims, key=lambda claim: claim[0] != self.signature.stationary):
+
+        def rank(claim: tuple[str | None, MeshAxes]) -> tuple[bool, bool]:
+            return claim[0] != self.signature.stationary, self._cut(*claim) is not None
+
+        for label, axes in sorted(claims, key=rank):
             self._take(label, axes)
         return Plan(list(map(self._spec, self.operands)), list(map(self._spec, self.results)))
 
@@ -209,7 +259,7 @@ class Planner:
         spec = tuple(own + axes for own, axes in zip(local, scattered, strict=True))
         return Plan([], [spec], reduced, tuple(scattered))
 
-    def _agreed(self, label: str, operands: Sequence[tuple[Tensor, Spec]]) -> MeshAxes:
+    def _agreed(self, label: str, operands: Sequence[Proposal]) -> MeshAxes:
         """The mesh axes that every operand's values have on `label`."""
         proposals = [
             axes
@@ -227,17 +277,35 @@ class Planner:
 
     def _fits(self, label: str, axes: MeshAxes) -> bool:
         count = shard_count(self.mesh, axes)
-        unit = BLOCK if label in self.signature.blocked and count > 1 else 1
-        return self.sizes[label] % (unit * count) == 0
+        return count == 1 or self.sizes[label] % (self._unit(label) * count) == 0
+
+    def _unit(self, label: str | None) -> int:
+        return BLOCK if label in {*self.signature.blocked} - {*self.signature.may_cut} else 1
+
+    def _cut(self, label: str | None, axes: MeshAxes) -> Cut | None:
+        count = shard_count(self.mesh, axes)
+        if not label or label not in self.signature.blocked or count == 1:
+            return None
+        size = self.sizes[label]
+        return Cut(axes, count, size // count) if size % (BLOCK * count) else None
 
     def _take(self, label: str | None, axes: MeshAxes) -> None:
         for axis in axes if label else ():
             extended = (*self.chosen.get(label, ()), axis)
-            if label and axis not in self._used() and self._fits(label, extended):
+            if not label or axis in self._used():
+                continue
+            if self._fits(label, extended):
                 self.chosen[label] = extended
+            else:
+                self._refused.add((label, axis))
 
     def _used(self) -> set[Hashable]:
         return {axis for axes in self.chosen.values() for axis in axes}
 
     def _spec(self, tensor: Tensor) -> Spec:
-        return tuple(self.chosen.get(label, ()) if label else () for label in tensor.labels)
+        def of_axis(label: str | None, size: int) -> MeshAxes:
+            axes = self.chosen.get(label, ())
+            is_whole = not label or (size < self.sizes[label] and self._cut(label, axes))
+            return () if is_whole else axes
+
+        return tuple(map(of_axis, tensor.labels, tensor.shape))

@@ -16,6 +16,7 @@ from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Composite, Factor, Result
 from jaxbf16._ops.totals import COUNT, Totals
+from jaxbf16._sharding.cuts import Cuts
 from jaxbf16._sharding.plan import Plan, Signature
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class MeasureInside(Composite):
     arrays: tuple[str, ...]
 
     def signature(self) -> Signature:
-        return self.of.signature()._replace(results=[[]] * COUNT * len(self.arrays))
+        return self.of.signature()._replace(results=[[]] * COUNT * len(self.arrays), may_cut="")
 
     def results(self, *operands: Shaped) -> list[Result]:
         return [Result(self.of.shapes(operands)[0], F32)] * COUNT * len(self.arrays)
@@ -109,7 +110,7 @@ class MeasureInside(Composite):
 
     def _measure(self, leaves: Sequence[jax.Array], is_parallel: bool) -> list[jax.Array]:
         def one(operands: Any) -> list[jax.Array]:
-            experts = self.of.plain(operands)
+            experts = self.of.plain(operands, Cuts())
             self.of.compute(experts, operands, is_parallel)
             return [x for array in self.arrays for x in experts.measures[array]()[0].merged()]
 

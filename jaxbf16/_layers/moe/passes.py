@@ -23,6 +23,7 @@ from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.op import Composite, Factor, Gemm, Op, Result, over_batch
 from jaxbf16._runtime import compat
+from jaxbf16._sharding.cuts import Cuts
 from jaxbf16._sharding.plan import Labels, Plan, Signature, numbered
 from jaxbf16._sharding.specs import Spec, mapped_count
 
@@ -66,28 +67,36 @@ class Pass(Gemm, Composite):
             is_leaf=_is_list,
         )
         labels = list(itertools.chain(*jax.tree.leaves(nested, _is_list)))
-        return Signature(labels, results, "h", indices=1, sums_itself=True, stationary="e")
+        may_cut = "" if self.recipe.wgrad == "tile" else "h"  # Those blocks of h would span shards.
+        return Signature(
+            labels, results, "h", indices=1, sums_itself=True, stationary="e", may_cut=may_cut
+        )
 
     def on_platform(self, platform: str) -> Self:
         return Op.on_platform(self, platform)
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
-        return self._locally(operands, in_kernels=False)
+        return self._locally(operands, False, Cuts())
 
     def run(self, *operands: jax.Array) -> list[jax.Array]:
-        return self._locally(operands, self.backend != "xla")
+        return self._locally(operands, self.backend != "xla", Cuts())
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        parts = self._locally(operands, self.backend != "xla", self.is_parallel(plan))
-        return list(map(self._total, plan.sums, parts))
+        signature, cuts = self.signature(), plan.cuts_along("h")
+        in_kernels = self.backend != "xla" and not cuts
+        windows = plan.windows(signature, operands)
+        parts = self._locally(windows, in_kernels, cuts, self.is_parallel(plan))
+        return list(map(self.summed, plan.sums, map(plan.cropped, signature.results, parts)))
 
     def is_parallel(self, plan: Plan) -> bool:
         """Whether the experts are sharded."""
         return bool(plan.operands[self.positions.numbers][-1])
 
-    def plain(self, operands: Any) -> PlainExperts:
+    def plain(self, operands: Any, cuts: Cuts) -> PlainExperts:
         recipe = dataclasses.replace(self.recipe, backend=self.backend)
-        return PlainExperts(recipe, self.output.dtype, operands.experts, len(operands.numbers))
+        return PlainExperts(
+            recipe, self.output.dtype, operands.experts, len(operands.numbers), cuts
+        )
 
     def layer_by_layer(
         self,
@@ -121,7 +130,7 @@ class Pass(Gemm, Composite):
         return batch, (*batch, *operands.experts.shape[len(batch) : -1]), sizes[None], sizes["h"]
 
     def _locally(
-        self, leaves: Sequence[jax.Array], in_kernels: bool, is_parallel: bool = False
+        self, leaves: Sequence[jax.Array], in_kernels: bool, cuts: Cuts, is_parallel: bool = False
     ) -> list[jax.Array]:
         def one(operands: Any) -> list[jax.Array]:
             if (
@@ -131,12 +140,9 @@ class Pass(Gemm, Composite):
             ):
                 kernels = sm90.Sm90Experts(self.recipe, operands.experts, len(operands.numbers))
                 return self.compute(kernels, operands, is_parallel)
-            return self.compute(self.plain(operands), operands, is_parallel)
+            return self.compute(self.plain(operands, cuts), operands, is_parallel)
 
         return self.layer_by_layer(one, leaves, self.results(*leaves), is_parallel)
-
-    def _total(self, how: Plan, part: jax.Array) -> jax.Array:
-        return self.output.total(how, part).astype(part.dtype) if how.reduced else part
 
     @property
     def _tokens(self) -> list[str | None]:

@@ -23,6 +23,7 @@ from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantize_swiglu import swiglu_terms
 from jaxbf16._ops.totals import Totals
+from jaxbf16._sharding.cuts import Cuts
 
 Rows = Quantized | jax.Array  # It is in FP8, unless the recipe has its product in bf16.
 
@@ -36,11 +37,14 @@ class PlainExperts:
 
     Attributes:
         dtype: That of x, to which each product and the SwiGLU are rounded.
+        cuts: If shards of H cut blocks, every array is a window along it.
         measures: For each array that a pass has quantized, a function that gives its totals.
     """
 
-    def __init__(self, recipe: Recipe, dtype: DType, experts: jax.Array, count: int) -> None:
-        self.recipe, self.dtype, self.experts = recipe, dtype, experts
+    def __init__(
+        self, recipe: Recipe, dtype: DType, experts: jax.Array, count: int, cuts: Cuts
+    ) -> None:
+        self.recipe, self.dtype, self.experts, self.cuts = recipe, dtype, experts, cuts
         self.valid = (experts >= 0) & (experts < count)
         self.measures: dict[str, Callable[[], list[Totals]]] = {}
         self.numbers = jnp.arange(experts.size, dtype=jnp.int32)
@@ -59,8 +63,8 @@ class PlainExperts:
             return lax.cond(is_valid.all(), lambda: products, lambda: self.products(inputs))
         # A branch would wait for the host, but our GEMM skips invalid choices by itself.
         lacking = jnp.where(is_valid[:, None], -1, self.experts)
-        made = PlainExperts(self.recipe, self.dtype, lacking, len(self.sizes)).products(inputs)
-        return jnp.where(is_valid[:, None, None, None], products, made)
+        others = PlainExperts(self.recipe, self.dtype, lacking, len(self.sizes), self.cuts)
+        return jnp.where(is_valid[:, None, None, None], products, others.products(inputs))
 
     def forward(self, operands: Forward, keeps_products: bool) -> list[jax.Array]:
         products = self._gate_and_up(operands.inputs)
@@ -128,6 +132,9 @@ class PlainExperts:
         return jnp.where(self.valid[..., None], terms, 0).sum(1).astype(self.dtype)
 
     def _quantize(self, name: str, like: Quantize, x: jax.Array) -> Quantized:
+        if self.cuts and like.row_major:
+            values, scales = like.encode(x, ROW, self.cuts)
+            return Quantized(values, self.cuts.own(scales), ROW)
         op = GroupedQuantize.like(like, example_ndim=0)
         self.measures[name] = functools.partial(op.measure, x, self.sizes, self.numbers)
         return op.apply(self.sizes, len(x), x)[0]

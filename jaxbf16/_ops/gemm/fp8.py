@@ -18,7 +18,7 @@ from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
 from jaxbf16._ops.measure import stored_factor
-from jaxbf16._ops.op import Factor, Gemm, Output, Result
+from jaxbf16._ops.op import Factor, Gemm, Op, Output, Result
 from jaxbf16._runtime.backends import Backend, check_backend, multiprocessor_count
 from jaxbf16._sharding.plan import Plan, Signature
 
@@ -168,9 +168,8 @@ class Fp8Gemm(BlockwiseGemm):
     def signature(self) -> Signature:
         addends = ["n"] * self.has_bias + ["mn"] * self.accumulates
         tiled = [label for label, block in zip("mn", self.blocks, strict=True) if block == TILE]
-        return Signature(
-            ["mk", "mk", "nk", "nk", *addends], ["mn"], ["k", *tiled], addends=len(addends)
-        )
+        operands, blocked = ["mk", "mk", "nk", "nk", *addends], ["k", *tiled]
+        return Signature(operands, ["mn"], blocked, addends=len(addends), may_cut=blocked)
 
     def results(self, *operands: Shaped) -> list[Result]:
         a, _, b, *_ = operands
@@ -194,8 +193,8 @@ class Fp8Gemm(BlockwiseGemm):
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         if not plan.reduced:
-            return self.run(*operands)
+            return super().run_on_shards(plan, *operands)
         # The epilogue must wait for the sum across devices.
         bare = dataclasses.replace(self, has_bias=False, accumulates=False, gelu=False)
-        [part] = bare.run(*operands[:4])
+        [part] = Op.run_on_shards(bare, plan, *operands[:4])
         return [self.problem(*operands).epilogue(self.output.total(plan, part))]

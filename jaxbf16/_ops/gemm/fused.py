@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
+from jax import lax
 
 from jaxbf16._core.dtypes import E4M3, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Quantized
@@ -15,6 +16,7 @@ from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
 from jaxbf16._ops.op import Composite, Factor, Gemm, Op
 from jaxbf16._runtime.backends import multiprocessor_count
+from jaxbf16._sharding.plan import Plan
 
 CLUSTER_TILE = 2 * BLOCK  # Two CTAs, each with 128 rows, share a tile of this many columns.
 LEAST_FILL = 0.75  # Of the waves. Below it, the separate GEMMs gain more from other tiles.
@@ -70,6 +72,14 @@ class FusedGemm(Gemm, Composite):
 
     def with_operands(self, operands: Sequence[Any]) -> list[tuple[BlockwiseGemm, list[Any]]]:
         return [(p, [operands[at] for at in self.positions(i)]) for i, p in enumerate(self.parts)]
+
+    def products_on_shards(self, plan: Plan, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Each part's own result, summed across devices."""
+        signature = self.signature()
+        pairs = self.with_operands(plan.windows(signature, operands))
+        shards = (plan.cropped(signature.results[0], part(*own)[0]) for part, own in pairs)
+        # XLA could skip the rounding of these, though the kernel does not.
+        return [self.summed(plan, lax.optimization_barrier(shard)) for shard in shards]
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
         return [

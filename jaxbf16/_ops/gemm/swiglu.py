@@ -14,6 +14,7 @@ from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 from jaxbf16._runtime import compat
+from jaxbf16._sharding.cuts import Cuts
 from jaxbf16._sharding.plan import Plan, Signature
 
 
@@ -49,17 +50,16 @@ class SwigluGemm(FusedGemm):
         return [part(*own)[0] for part, own in self.with_operands(operands)]
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
-        return self._from_products(self.products(*operands))
+        return self._from_products(self.products(*operands), Cuts())
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        if not plan.reduced:
+        if not (plan.reduced or plan.cuts):
             return self.run(*operands)
-        # The epilogue must wait for the sums across devices.
-        parts = self.products(*operands)
-        return self._from_products([self.output.total(plan, y).astype(y.dtype) for y in parts])
+        # The epilogue must wait for the other devices' sums, or for their maxima.
+        return self._from_products(self.products_on_shards(plan, operands), plan.cuts_along("n"))
 
-    def _from_products(self, products: Sequence[jax.Array]) -> list[jax.Array]:
-        hidden = self.quantizer(*products) if self.quantizer else []
+    def _from_products(self, products: Sequence[jax.Array], cuts: Cuts) -> list[jax.Array]:
+        hidden = self.quantizer.across(cuts, *products) if self.quantizer else []
         return [*jnp.broadcast_arrays(*products)] * self.keeps_products + hidden
 
     def fuses(self, *operands: Shaped) -> bool:

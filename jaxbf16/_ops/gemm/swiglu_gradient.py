@@ -34,7 +34,8 @@ class SwigluGradientGemm(FusedGemm):
         own = self.parts[0].signature()
         [hidden], count = own.results, len(self.quantizer.signature().results)
         blocked = [*own.blocked, str(hidden[-2])]
-        return Signature([*own.operands, hidden, hidden], [hidden] * count, blocked)
+        operands = [*own.operands, hidden, hidden]
+        return own._replace(operands=operands, results=[hidden] * count, blocked=blocked)
 
     def results(self, *operands: Shaped) -> list[Result]:
         dh = jax.ShapeDtypeStruct(*self.parts[0].results(*operands[:4])[0])
@@ -49,11 +50,11 @@ class SwigluGradientGemm(FusedGemm):
         return self.quantizer(*self.hidden_arrays(*operands))
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        if not plan.reduced:
+        if not (plan.reduced or plan.cuts):
             return self.run(*operands)
-        # The epilogue must wait for the sum across devices.
-        gate, up, dh = self.hidden_arrays(*operands)
-        return self.quantizer(gate, up, self.output.total(plan, dh).astype(dh.dtype))
+        # The epilogue must wait for the other devices' sums, or for their maxima.
+        [dh] = self.products_on_shards(plan, operands)
+        return self.quantizer.across(plan.cuts_along("n"), *operands[4:], dh)
 
     def fuses(self, *operands: Shaped) -> bool:
         (dy, *_, gate, up), shape = operands, self.results(*operands)[0].shape

@@ -16,7 +16,7 @@ from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Factor, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._runtime.backends import Backend
-from jaxbf16._sharding.plan import Signature, numbered
+from jaxbf16._sharding.plan import Plan, Signature, numbered
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class WeightGemm(BlockwiseGemm):
     def signature(self) -> Signature:
         tokens, w = numbered("token", range(self.token_ndim)), "kn" if self.swapped else "nk"
         x = [[*tokens, "k"]] * (1 if self.quantizer else 2)
-        return Signature([*x, w, w], [[*tokens, "n"]], blocked="kn")
+        return Signature([*x, w, w], [[*tokens, "n"]], blocked="kn", may_cut="kn")
 
     def results(self, *operands: Shaped) -> list[Result]:
         x, w = operands[0], operands[-2]
@@ -65,6 +65,13 @@ class WeightGemm(BlockwiseGemm):
         tokens = range(batch_ndim, batch_ndim + self.token_ndim - 1)
         w = jax.tree.map(lambda a: jnp.expand_dims(a, tokens), w)
         return Problem(Quantized(values, scales, ROW), w, Epilogue(self.output.dtype))
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
+        if not (self.quantizer and "k" in plan.cuts):
+            return super().run_on_shards(plan, *operands)
+        x, of_x = self.quantizer.across(plan.cuts_along("k"), operands[0]), plan.operands[0]
+        plan = plan._replace(operands=[of_x, (*of_x[:-1], ()), *plan.operands[1:]])
+        return dataclasses.replace(self, quantizer=None).run_on_shards(plan, *x, *operands[1:])
 
     def cuda(self, *operands: jax.Array) -> list[jax.Array]:
         if not (self.quantizer and (tokens := self._few_tokens(operands))):

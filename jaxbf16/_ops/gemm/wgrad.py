@@ -64,8 +64,9 @@ class WgradGemm(_OverTokens, BlockwiseGemm):
 
     def signature(self) -> Signature:
         x, dy = ["k", *self.tokens], ["n", *self.tokens]
-        blocked = [self.tokens[-1], *(["k"] if self.x_block == TILE else [])]
-        return Signature([x, x, dy, dy], [self._in_order("k", "n")], blocked)
+        tiled = ["k"] if self.x_block == TILE else []
+        result, blocked = self._in_order("k", "n"), [self.tokens[-1], *tiled]
+        return Signature([x, x, dy, dy], [result], blocked, may_cut=tiled)
 
     def results(self, *operands: Shaped) -> list[Result]:
         k, _, n, _ = (x.shape[-self.token_ndim - 1] for x in operands)

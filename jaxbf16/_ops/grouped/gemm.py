@@ -40,7 +40,8 @@ class GroupedGemm(GroupedOp, Gemm):
 
     def signature(self) -> Signature:
         tokens, w = self.tokens(), [None, *("kn" if self.swapped else "nk")]
-        return self.labelled(tokens, [[*tokens, "k"]] * 2 + [w] * 2, [[*tokens, "n"]], "kn")
+        signature = self.labelled(tokens, [[*tokens, "k"]] * 2 + [w] * 2, [[*tokens, "n"]], "kn")
+        return signature._replace(may_cut="kn")
 
     def results(self, *operands: Shaped) -> list[Result]:
         batch, n = self.batch_shape(operands), operands[2].shape[-1 if self.swapped else -2]
