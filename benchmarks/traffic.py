@@ -1,4 +1,4 @@
-"""Reads the collectives of a compiled program, and counts the bytes that each device sends."""
+"""Reads a partitioned program, and counts the bytes that each device sends, and its FLOPs."""
 
 import math
 import re
@@ -10,6 +10,8 @@ INSTRUCTION = re.compile(
     r"(?P<name>%\S+) = (?P<dtype>\w+)\[(?P<shape>[\d,]*)\]\S* "
     r"(?P<kind>all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)\((?P<rest>.*)"
 )
+ARRAY = re.compile(r"(%\S+) = \w+\[([\d,]*)\]")
+DOT = re.compile(r"(%\S+) = \S+ dot\((%\S+), .*?lhs_contracting_dims=\{([\d,]*)\}")
 
 
 class Collective(NamedTuple):
@@ -31,13 +33,34 @@ class Collective(NamedTuple):
 
 
 def compile_and_list(lowered: Any) -> tuple[Any, list[Collective]]:
-    """Lists them as XLA's partitioner leaves them, before a CPU back end widens their dtypes."""
+    compiled, text = partitioned(lowered)
+    return compiled, collectives_in(text)
+
+
+def partitioned(lowered: Any, **more: Any) -> tuple[Any, str]:
+    """Gives the text as XLA's partitioner leaves it, before a CPU back end widens its dtypes."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-        compiled = lowered.compile(options)
+        compiled = lowered.compile(options | more)
         [dump] = Path(folder).glob("*after_spmd-partitioning*.txt")
-        text = dump.read_text()
-    return compiled, [_collective(match, text) for match in INSTRUCTION.finditer(text)]
+        return compiled, dump.read_text()
+
+
+def collectives_in(text: str) -> list[Collective]:
+    return [_collective(match, text) for match in INSTRUCTION.finditer(text)]
+
+
+def flops_in(text: str) -> int:
+    """Those of its products, for a program that has no loop around any."""
+
+    def numbers(listed: str) -> list[int]:
+        return list(map(int, re.findall(r"\d+", listed)))
+
+    shapes = {name: numbers(shape) for name, shape in ARRAY.findall(text)}
+    return sum(
+        2 * math.prod(shapes[name]) * math.prod(shapes[lhs][axis] for axis in numbers(contracted))
+        for name, lhs, contracted in DOT.findall(text)
+    )
 
 
 def _collective(match: re.Match[str], text: str) -> Collective:

@@ -101,7 +101,9 @@ def grouped_product(
     return ragged_dot(x, w, sizes, None, dtype, out_sharding=sharding, recipe=recipe)
 
 
-def dense_product(eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe) -> Contraction:
+def dense_product(
+    eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe, least_folds: int = 0
+) -> Contraction:
     spec = spec_of(eqn.outvars[0].aval)
     contracted, batch = eqn.params["dimension_numbers"]
     order = list(range(len(spec)))
@@ -111,7 +113,9 @@ def dense_product(eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe) 
         order = order[: len(batch[0])] + order[of_x:] + order[len(batch[0]) : of_x]
     sharding = _wanted(eqn, tuple(spec[axis] for axis in order))
     x_type, back = eqn.invars[1 - side].aval, np.argsort(order).tolist()
-    ours = contraction("autocast", x_type, w, (contracted, batch), dtype, sharding, recipe)
+    ours = contraction(
+        "autocast", x_type, w, (contracted, batch), dtype, sharding, recipe, least_folds
+    )
     return ours._replace(restore=lambda y: ours.restore(y).transpose(back))
 
 

@@ -46,8 +46,7 @@ def run(shared: Shared, read: Callable[[Atom], Value], decide: Decide) -> Fused:
     members = [member(use, x) for use in shared.uses]
     if gated := shared.gated:
         three = [member(gated.gate, x), member(gated.up, x), member(gated.down, Value(None))]
-        if _fit_swiglu(three):
-            _as_swiglu(gated, three, x, fused)
+        if _fit_swiglu(three) and _as_swiglu(gated, three, x, fused):
             members = [own for own in members if own.use not in (gated.gate, gated.up)]
     for choice in filter(None, dict.fromkeys(own.choice for own in members)):
         if len(alike := [own for own in members if own.choice == choice]) > 1:
@@ -62,19 +61,25 @@ def _fit_swiglu(three: Sequence[_Member]) -> bool:
     return all(own.decision.out_dtype == choice.dtype for own in three[:2])
 
 
-def _as_swiglu(gated: Gated, three: Sequence[_Member], x: Value, fused: Fused) -> None:
+def _as_swiglu(gated: Gated, three: Sequence[_Member], x: Value, fused: Fused) -> bool:
+    """Returns whether it could. That layer takes no folds."""
     parts, noted = _contractions(three)
+    if any(part.layer.folds for part in parts):
+        return False
     down, transposed = parts[-1], tuple(part.layer.transposed for part in parts)
     layer = Swiglu(down.layer.recipe, down.layer.output, transposed)
     with notes.scopes_of(noted):
         [y] = layer(parts[0].regroup(x.to(three[0].decision.out_dtype)), *(p.w for p in parts))
     fused.eqns.extend([*(own.use.eqn for own in three), *gated.between])
     fused.results[gated.down.result] = Value(down.restore(y))
+    return True
 
 
 def _as_matmuls(members: Sequence[_Member], x: Value, fused: Fused) -> None:
     (parts, noted), choice = _contractions(members), members[0].choice
     assert choice
+    if len(counts := {len(part.layer.folds) for part in parts}) > 1:
+        parts, noted = _contractions(members, max(counts))
     layer = Matmuls.of([part.layer for part in parts])
     with notes.scopes_of(noted):
         results = layer(parts[0].regroup(x.to(choice.dtype)), *(part.w for part in parts))
@@ -83,13 +88,15 @@ def _as_matmuls(members: Sequence[_Member], x: Value, fused: Fused) -> None:
         fused.results[own.use.result] = Value(part.restore(y))
 
 
-def _contractions(members: Sequence[_Member]) -> tuple[list[Contraction], list[notes.Note]]:
+def _contractions(
+    members: Sequence[_Member], least_folds: int = 0
+) -> tuple[list[Contraction], list[notes.Note]]:
     parts, noted = [], []
     for own in members:
         recipe = own.choice and own.choice.recipe
         assert recipe
         w, note = noted_weight(own.use.eqn, own.weight, own.decision, recipe)
-        options = own.decision.out_dtype, recipe
+        options = own.decision.out_dtype, recipe, least_folds
         parts.append(fp8.dense_product(own.use.eqn, 1 - own.use.side, w, *options))
         noted.append(note)
     return parts, noted

@@ -6,22 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array, check_dtype, is_int
 from jaxbf16._core.dtypes import FLOATS
-from jaxbf16._core.quantized import Quantized
+from jaxbf16._core.quantized import BLOCK, Quantized
 from jaxbf16._layers.matmul import Matmul
 from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe
 from jaxbf16._layers.weights import Prequantized, Weight, WeightLike, check_weight
+from jaxbf16._ops.gathered import Gathered
 from jaxbf16._ops.op import Output
-from jaxbf16._runtime.warn import warn_once
 from jaxbf16._sharding.specs import (
+    MeshAxes,
     OutSharding,
-    as_spec,
+    Spec,
     check_out_sharding,
+    is_partitioned,
+    mesh_of,
     mesh_of_types,
     on_mesh_of,
     reshape,
@@ -42,7 +46,8 @@ def dot_general(
 ) -> jax.Array:
     """`lax.dot_general` in blockwise FP8, with `rhs` as the weight. Fits Flax's `dot_general=`.
 
-    Several contracted or free axes are flattened before they are put in blocks.
+    Several contracted or free axes are flattened before they are put in blocks, the contracted ones
+    in the order that `lhs` has them.
 
     Args:
         lhs: The activation, in bfloat16, float16 or float32.
@@ -60,6 +65,9 @@ def dot_general(
     lhs = on_mesh_of(lhs, out_sharding)
     options = dimension_numbers, preferred_element_type, out_sharding, recipe
     return contraction("dot_general", jax.typeof(lhs), rhs, *options)(lhs)
+
+
+Group = list[int]  # Axes that are flattened into one. With none, that has size 1.
 
 
 class Axes(NamedTuple):
@@ -90,40 +98,59 @@ def contraction(
     out_dtype: DTypeLike | None,
     out_sharding: OutSharding,
     recipe: Recipe,
+    least_folds: int = 0,
 ) -> Contraction:
-    """`dot_general` on checked operands, of which the first has the type `x`. Errors name `op`."""
+    """`dot_general` on checked operands, of which the first has the type `x`. Errors name `op`.
+
+    Products that share an input must have the same folds, which `least_folds` pads them to.
+    """
     check_recipe(op, recipe)
     out_dtype = x.dtype if out_dtype is None else out_dtype
     out_dtype = check_dtype(f"{op}: preferred_element_type", out_dtype, FLOATS)
     x_axes, w_axes = _sort_axes(op, x.shape, w.shape, dimension_numbers)
 
-    # A weight stored [N, K] stays so: the quantize kernel transposes for nothing.
-    transposed = min(w_axes.contracted, default=-1) > max(w_axes.free, default=-1)
-    matrix = [w_axes.free, w_axes.contracted] if transposed else [w_axes.contracted, w_axes.free]
-    features = [w.shape[axis] for axis in w_axes.free]
-    if isinstance(w, Quantized | Prequantized):
-        w = _order_batch(op, w, w_axes)
-    else:
-        w = _regroup(w, w_axes.batch, matrix)
-    kept = x_axes.batch + x_axes.free
-    shape = (*(x.shape[axis] for axis in kept), *features)
-    lone_token: list[list[int]] = [] if x_axes.free else [[]]
-    regroup = functools.partial(_regroup, kept=kept, groups=[*lone_token, x_axes.contracted])
-
-    spec = flat_spec = None
     mesh = mesh_of_types(x, *map(jax.typeof, jax.tree.leaves(w)))
-    if out_sharding is not None:
-        spec = check_out_sharding(op, out_sharding, shape, mesh)
-        flat_spec = (*spec[: len(kept)], *(() for _ in lone_token), sum(spec[len(kept) :][:1], ()))
+    # A program need not show its mesh while it is traced.
+    may_be_sharded = jax.device_count() > 1 if mesh.empty else is_partitioned(mesh)
 
-    def restore(y: jax.Array) -> jax.Array:
-        *of_tokens, of_n = spec_of(jax.typeof(y))
-        fits = features and features[0] % shard_count(mesh, of_n) == 0
-        followed = as_spec([*of_tokens[: len(kept)], *([of_n] if fits else [])], len(shape))
-        return reshape(y, shape, followed if spec is None else spec)
+    def apart(axes: list[int], shape: Sequence[int]) -> list[Group]:
+        return _in_whole_blocks(axes, shape) if may_be_sharded else [axes]
 
-    layer = Matmul(recipe, Output(out_dtype, flat_spec), transposed)
-    return Contraction(layer, w, regroup, restore)
+    *x_folds, x_k = apart(x_axes.contracted, x.shape)
+    *k_folds, w_k = apart(w_axes.contracted, w.shape)
+    *n_folds, w_n = apart(w_axes.free, w.shape)
+    n_folds = [[]] * (least_folds - len(k_folds) - len(n_folds)) + n_folds
+
+    # A weight stored [N, K] stays so: the quantize kernel transposes for nothing.
+    transposed = min(w_k, default=-1) > max(w_n, default=-1)
+    in_y = {axis: i for i, axis in enumerate(w_axes.free, x.ndim - len(x_axes.contracted))}
+    shape = (*(x.shape[i] for i in x_axes.batch + x_axes.free), *(w.shape[i] for i in w_axes.free))
+    batch = range(len(x_axes.batch))
+    tokens = range(len(batch), len(batch) + len(x_axes.free))
+    of_x = [
+        *_each(x_axes.batch),
+        *x_folds,
+        *([] for _ in n_folds),
+        *(_each(x_axes.free) or [[]]),
+        x_k,
+    ]
+    of_w = [*_each(w_axes.batch), *k_folds, *n_folds, *([w_n, w_k] if transposed else [w_k, w_n])]
+    *y_folds, y_n = ([in_y[axis] for axis in group] for group in (*n_folds, w_n))
+    of_y = [*_each(batch), *([] for _ in k_folds), *y_folds, *(_each(tokens) or [[]]), y_n]
+
+    spec = None if out_sharding is None else check_out_sharding(op, out_sharding, shape, mesh)
+    output = Output(out_dtype, None if spec is None else _grouped_spec(spec, shape, of_y))
+    folds = ("k",) * len(k_folds) + ("n",) * len(n_folds)
+    if isinstance(w, Quantized | Prequantized):
+        w = _order_batch(op, w, w_axes, len(folds))
+    else:
+        w = _regroup(w, of_w, may_be_sharded)
+    return Contraction(
+        Matmul(recipe, output, transposed, folds),
+        w,
+        functools.partial(_regroup, groups=of_x, may_be_sharded=may_be_sharded),
+        functools.partial(_restore, groups=of_y, shape=shape, spec=spec),
+    )
 
 
 def _sort_axes(
@@ -153,24 +180,60 @@ def _sort_axes(
     for part, of_x, of_w in ("batch", x_batch, w_batch), ("contracted", x_contracted, w_contracted):
         if [x_shape[i] for i in of_x] != [w_shape[i] for i in of_w]:
             raise ValueError(f"{op}: the {part} axes must have the same sizes, {given}")
-    return axes
+    # `jnp.einsum` lists them by the alphabet, which could make a block of one element of each head.
+    pairs = sorted(zip(x_contracted, w_contracted, strict=True))
+    of_x, of_w = ([pair[side] for pair in pairs] for side in (0, 1))
+    return axes[0]._replace(contracted=of_x), axes[1]._replace(contracted=of_w)
 
 
-def _regroup(x: jax.Array, kept: list[int], groups: list[list[int]]) -> jax.Array:
-    """Puts the `kept` axes first, and then one flattened axis for each group."""
-    shape = [x.shape[i] for i in kept] + [math.prod(x.shape[i] for i in group) for group in groups]
-    # Flattening can keep the sharding of a group's first axis only.
-    of_x = spec_of(jax.typeof(x))
-    if lost := [i for group in groups for i in group[1:] if of_x[i]]:
-        warn_once(
-            f"axis {lost[0]} of {jax.typeof(x)} is flattened with the axes before it, so its "
-            "sharding is gathered. Put the sharded axis first among them."
-        )
-    spec = (*(of_x[i] for i in kept), *(of_x[group[0]] if group else () for group in groups))
-    return reshape(x.transpose(kept + [i for group in groups for i in group]), shape, spec)
+def _each(axes: Sequence[int]) -> list[Group]:
+    return [[axis] for axis in axes]
 
 
-def _order_batch(op: str, w: Quantized | Prequantized, axes: Axes) -> Weight:
+def _in_whole_blocks(axes: list[int], shape: Sequence[int]) -> list[Group]:
+    """Flattens the fewest last axes that make several whole blocks, and leaves the others apart."""
+    for start in reversed(range(len(axes))):
+        before, size = (math.prod(shape[i] for i in part) for part in (axes[:start], axes[start:]))
+        if before > 1 and size > BLOCK and size % BLOCK == 0:
+            return [*_each(axes[:start]), axes[start:]]
+    return [axes]
+
+
+def _major(group: Group, shape: Sequence[int]) -> int | None:
+    """The one axis whose sharding outlasts flattening."""
+    return next((axis for axis in group if shape[axis] != 1), None)
+
+
+def _grouped_spec(spec: Spec, shape: Sequence[int], groups: Sequence[Group]) -> Spec:
+    majors = (_major(group, shape) for group in groups)
+    return tuple(() if axis is None else spec[axis] for axis in majors)
+
+
+def _regroup(x: jax.Array, groups: Sequence[Group], may_be_sharded: bool) -> jax.Array:
+    """Flattens each group into one axis."""
+    majors = [_major(group, x.shape) for group in groups]
+    minors = tuple(size > 1 and axis not in majors for axis, size in enumerate(x.shape))
+    if may_be_sharded and any(minors):
+        [x] = Gathered("xla", minors)(x)
+    spec = _grouped_spec(spec_of(jax.typeof(x)), x.shape, groups)
+    shape = [math.prod(x.shape[i] for i in group) for group in groups]
+    return reshape(x.transpose([i for group in groups for i in group]), shape, spec)
+
+
+def _restore(
+    y: jax.Array, groups: Sequence[Group], shape: Sequence[int], spec: Spec | None
+) -> jax.Array:
+    """Undoes `_regroup`. Without a `spec`, a group's sharding goes to its major axis."""
+    order = [i for group in groups for i in group]
+    given: dict[int | None, MeshAxes] = dict(enumerate(spec or ()))
+    if spec is None:
+        given = dict(zip((_major(g, shape) for g in groups), spec_of(jax.typeof(y)), strict=True))
+    pairs = ((shape[i], given.get(i, ())) for i in order)
+    fitting = tuple(() if size % shard_count(mesh_of(y), axes) else axes for size, axes in pairs)
+    return reshape(y, [shape[i] for i in order], fitting).transpose(np.argsort(order).tolist())
+
+
+def _order_batch(op: str, w: Quantized | Prequantized, axes: Axes, folds: int) -> Weight:
     matrix = [len(w.shape) - 2, len(w.shape) - 1]
     if len(axes.contracted) != 1 or sorted(axes.contracted + axes.free) != matrix:
         raise ValueError(
@@ -178,4 +241,5 @@ def _order_batch(op: str, w: Quantized | Prequantized, axes: Axes) -> Weight:
             f"with only batch axes before them; got shape {w.shape} with contracted axes "
             f"{axes.contracted} and batch axes {axes.batch}"
         )
-    return jax.tree.map(lambda leaf: leaf.transpose(axes.batch + matrix), w)
+    units = range(len(axes.batch), len(axes.batch) + folds)
+    return jax.tree.map(lambda leaf: lax.expand_dims(leaf.transpose(axes.batch + matrix), units), w)

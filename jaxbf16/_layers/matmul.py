@@ -1,6 +1,7 @@
 """`matmul`: the three products of a linear layer, and what the forward one keeps for the others."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxbf16._core.checks import check_array
 from jaxbf16._core.dtypes import BF16, F32, FLOATS
-from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized
+from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Block, Quantized
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.recipe import (
     DEFAULT_RECIPE,
@@ -26,13 +27,15 @@ from jaxbf16._layers.recipe import (
 )
 from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight, for_gemms
 from jaxbf16._ops.dequantize import dequantize
-from jaxbf16._ops.gemm.bf16 import Bf16Gemm, Labels
+from jaxbf16._ops.gemm.bf16 import Bf16Gemm
+from jaxbf16._ops.gemm.folded import folded
 from jaxbf16._ops.gemm.fp8 import FEW_ROWS
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._ops.gemm.wgrad import QuantizingWgrad, WgradGemm, flatten_tokens
 from jaxbf16._ops.op import Output
 from jaxbf16._ops.quantize import Quantize
-from jaxbf16._sharding.plan import numbered
+from jaxbf16._sharding.folds import Folds
+from jaxbf16._sharding.plan import Labels, numbered
 from jaxbf16._sharding.specs import is_partitioned, mesh_of, reshape, shard_count, spec_of
 
 # Automatic axes are taken to shard a sequence no finer than this, or else in whole blocks. So a
@@ -98,12 +101,16 @@ class Matmul(Layer):
 
     There is at least one token axis. Each pass first prepares an `Operand` and then multiplies it,
     so that another layer can share the first step, or fuse it with its own work.
+
+    Attributes:
+        folds: For each of the last batch axes, "k" or "n" if it is a part of that axis.
     """
 
     name = "matmul"
     weight_positions = (1,)
 
     transposed: bool = False
+    folds: Folds = ()
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w: Weight
@@ -137,39 +144,52 @@ class Matmul(Layer):
         if not pairs:  # In a layer of several weights, only the others may move.
             pairs.append((zeros_like_aval(x_type), zeros_like_aval(w_type)))
         output = dataclasses.replace(self.output, dtype=F32)
-        gemm = Bf16Gemm("xla", output, *self._labels(x_type, w_type))
-        first, *rest = (gemm(a.astype(BF16), b.astype(BF16))[0] for a, b in pairs)
+        labels = self._labels(x_type, w_type)
+        first, *rest = (_in_bf16(output, *labels, a, b) for a, b in pairs)
         return [sum(rest, first).astype(self.output.dtype)]
 
     def prepare_x(self, x: jax.Array, w: Weight, for_dw: bool) -> Operand:
         recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
         if for_dw and self.keeps_blocks(x, w):
-            op = quantizer(recipe, recipe.forward_dtype, ROW, X_BLOCKS[recipe.wgrad])
+            op = self.quantizer(recipe.forward_dtype, token_ndim, X_BLOCKS[recipe.wgrad])
             return quantize_both_ways(op, [x], token_ndim)[0]
         if for_dw:  # For FP8, each device blocks its own tokens in the backward pass.
             return Operand(x, x.astype(BF16) if recipe.wgrad == "bf16" else x)
         if has_few_tokens(x, w):
             return Operand(x, None)
-        return Operand(quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0], None)
+        return Operand(self.quantizer(recipe.forward_dtype, token_ndim).apply(x)[0], None)
+
+    def quantizer(
+        self, dtype: DTypeLike, token_ndim: int, column_major: Block | None = None
+    ) -> Quantize:
+        """For x or dy, each of which has size 1 along the other's folds."""
+        folds = self.folds and ("c",) * len(self.folds) + (None,) * (token_ndim - 1)
+        return dataclasses.replace(quantizer(self.recipe, dtype, ROW, column_major), folds=folds)
 
     def prepare_w(
         self, x: Operand, w: Weight, for_dx: bool
     ) -> tuple[GemmWeight, GemmWeight | jax.Array | None]:
         on_mesh = is_partitioned(mesh_of(x, w))
+        folds = tuple("r" if (label == "n") == self.transposed else "c" for label in self.folds)
         return for_gemms(
-            w, self.recipe, transposed=self.transposed, may_be_gathered=on_mesh, for_dx=for_dx
+            w,
+            self.recipe,
+            transposed=self.transposed,
+            may_be_gathered=on_mesh,
+            for_dx=for_dx,
+            folds=folds,
         )
 
     def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Residuals]:
         forward, backward = self.prepare_w(x, w, for_dx)
-        y = self._gemm(x.for_weight, self.recipe.forward_dtype, forward, self.output)
+        y = self._gemm(x.for_weight, self.recipe.forward_dtype, forward, self.output, self.folds)
         return y, Residuals(x.for_dw, backward)
 
     def prepare_dy(self, dy: jax.Array, x_in_blocks: bool, token_ndim: int) -> Operand:
         """dy in the forms that match the x which dw will take."""
         if not x_in_blocks:
             return Operand(dy, dy)
-        op = quantizer(self.recipe, self.recipe.gradient_dtype, ROW, COLUMN)
+        op = self.quantizer(self.recipe.gradient_dtype, token_ndim, COLUMN)
         [blocked] = quantize_both_ways(op, [dy], token_ndim)
         return blocked._replace(for_weight=dy) if self.recipe.dgrad == "bf16" else blocked
 
@@ -198,24 +218,31 @@ class Matmul(Layer):
             assert isinstance(dy.for_dw, TokenBlocks)
             token_ndim, x_block = x.values.ndim - w_type.ndim + 1, X_BLOCKS[recipe.wgrad]
             gemm = WgradGemm(recipe.backend, output, token_ndim, self.transposed, x_block)
-            return gemm(*x, *dy.for_dw)[0]
+            return folded(gemm, self.folds)(*x, *dy.for_dw)[0]
         assert isinstance(dy.for_dw, jax.Array)
         if recipe.wgrad == "bf16":
             x_axes, w_axes, y_axes = self._labels(x_type, w_type)
-            return Bf16Gemm("xla", output, x_axes, y_axes, w_axes)(x, dy.for_dw.astype(BF16))[0]
+            return _in_bf16(output, x_axes, y_axes, w_axes, x, dy.for_dw)
         token_ndim, quantizers = x.ndim - w_type.ndim + 1, wgrad_quantizers(recipe)
         op = QuantizingWgrad(recipe.backend, output, token_ndim, self.transposed, quantizers)
-        return op(x, dy.for_dw)[0]
+        return folded(op, self.folds)(x, dy.for_dw)[0]
 
     def dx(
         self, dy: Operand, w: GemmWeight | jax.Array, x_type: ShapedArray, w_type: ShapedArray
     ) -> jax.Array:
         output = self.output.of_gradient(x_type)
         if isinstance(w, GemmWeight):
-            return self._gemm(dy.for_weight, self.recipe.gradient_dtype, w, output)
+            return self._gemm(
+                dy.for_weight, self.recipe.gradient_dtype, w, output, self.folds_of_dx
+            )
         assert isinstance(dy.for_weight, jax.Array)
         x_axes, w_axes, y_axes = self._labels(x_type, w_type)
-        return Bf16Gemm("xla", output, y_axes, w_axes, x_axes)(dy.for_weight.astype(BF16), w)[0]
+        return _in_bf16(output, y_axes, w_axes, x_axes, dy.for_weight, w)
+
+    @property
+    def folds_of_dx(self) -> Folds:
+        """That GEMM's K is the layer's N."""
+        return tuple("k" if label == "n" else "n" for label in self.folds)
 
     def _decoded_w(self, w: GemmWeight | jax.Array) -> jax.Array:
         if not isinstance(w, GemmWeight):
@@ -233,21 +260,47 @@ class Matmul(Layer):
         return reshape(decoded, x_type.shape, spec_of(x_type))
 
     def _labels(self, x_type: ShapedArray, w_type: ShapedArray) -> tuple[Labels, Labels, Labels]:
-        """Labels for the axes of x, w and y."""
+        """Labels for the axes of x, w and y. The folds that one lacks have None."""
         leading = numbered("axis", range(x_type.ndim - 1))
         matrix = "nk" if self.transposed else "kn"
-        return (*leading, "k"), (*leading[: w_type.ndim - 2], *matrix), (*leading, "n")
+        batch = leading[: w_type.ndim - 2]
+        folded_into = dict(zip(batch[::-1], self.folds[::-1], strict=False))
+        x, y = (
+            (*(axis if folded_into.get(axis, last) == last else None for axis in leading), last)
+            for last in "kn"
+        )
+        return x, (*batch, *matrix), y
 
     def weight_gemm(self, x: Quantized | jax.Array, w: GemmWeight, output: Output) -> WeightGemm:
         token_ndim = len(x.shape) - len(w.q.shape) + 1
         return WeightGemm(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, None)
 
     def _gemm(
-        self, x: Quantized | jax.Array, dtype: DTypeLike, w: GemmWeight, output: Output
+        self,
+        x: Quantized | jax.Array,
+        dtype: DTypeLike,
+        w: GemmWeight,
+        output: Output,
+        folds: Folds,
     ) -> jax.Array:
         to_rows = None if isinstance(x, Quantized) else quantizer(self.recipe, dtype, ROW)
         op = dataclasses.replace(self.weight_gemm(x, w, output), quantizer=to_rows)
-        return op(*jax.tree.leaves((x, w)))[0]
+        return folded(op, folds)(*jax.tree.leaves((x, w)))[0]
+
+
+def _in_bf16(
+    output: Output, of_a: Labels, of_b: Labels, of_out: Labels, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    """`Bf16Gemm`, where None labels an axis of size 1."""
+
+    def units(labels: Labels) -> list[int]:
+        return [axis for axis, label in enumerate(labels) if label is None]
+
+    spec = output.spec and tuple(itertools.compress(output.spec, of_out))
+    labels = (tuple(filter(None, own)) for own in (of_a, of_b, of_out))
+    gemm = Bf16Gemm("xla", dataclasses.replace(output, spec=spec), *labels)
+    [y] = gemm(*(lax.squeeze(x.astype(BF16), units(own)) for x, own in ((a, of_a), (b, of_b))))
+    return lax.expand_dims(y, units(of_out))
 
 
 def has_few_tokens(x: jax.Array, w: Weight) -> bool:
@@ -266,6 +319,7 @@ def quantize_tokens(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) 
     shape = arrays[0].shape
     if token_ndim > 1 and shape[-2] % BLOCK:
         arrays, token_ndim = [flatten_tokens(x, token_ndim) for x in arrays], 1
+        op = dataclasses.replace(op, folds=tuple(filter(None, op.folds)))
     op = dataclasses.replace(op, row_ndim=token_ndim)
     return for_token_gemms(op.apply(*arrays), shape, token_ndim)
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from jaxbf16._core.dtypes import F32, FP8S
-from jaxbf16._core.quantized import ROW, Quantized
+from jaxbf16._core.quantized import Quantized
 from jaxbf16._layers.layer import Layer, Piece
 from jaxbf16._layers.matmul import Matmul, Operand, Residuals, TokenBlocks
-from jaxbf16._layers.recipe import quantizer
 from jaxbf16._layers.weights import GemmWeight, Weight
+from jaxbf16._ops.gemm.folded import folded
 from jaxbf16._ops.gemm.summed import MOST_TERMS, SummedGemm
 from jaxbf16._ops.op import Output, weights_scope
 from jaxbf16._sharding.specs import is_partitioned, mesh_of
@@ -143,9 +143,10 @@ class Matmuls(Layer):
             return [[i] for i in dys]
         # Results of different widths may be sharded in different ways.
         on_mesh = is_partitioned(mesh_of(dys, weights))
-        alike: dict[int, list[int]] = {}
+        alike: dict[tuple[int, ...], list[int]] = {}
         for i, dy in dys.items():
-            alike.setdefault(dy.for_weight.shape[-1] if on_mesh else 0, []).append(i)
+            shape = dy.for_weight.shape
+            alike.setdefault(shape if on_mesh else shape[:-1], []).append(i)
         return [g[i : i + MOST_TERMS] for g in alike.values() for i in range(0, len(g), MOST_TERMS)]
 
     def _dx(
@@ -156,13 +157,15 @@ class Matmuls(Layer):
         types: Sequence[ShapedArray],
     ) -> jax.Array:
         recipe, output, first = self.recipe, self.output.of_gradient(types[0]), group[0]
+        part = self.parts[first]
         with self.scope(*group):
             if len(group) == 1:
-                return self.parts[first].dx(dys[first], weights[first], types[0], types[1 + first])
-            to_rows = quantizer(recipe, recipe.gradient_dtype, ROW)
+                return part.dx(dys[first], weights[first], types[0], types[1 + first])
+            to_rows = part.quantizer(recipe.gradient_dtype, self.token_ndim(types))
             pairs = [
                 (dy if isinstance(dy, Quantized) else to_rows.apply(dy)[0], w)
                 for dy, w in ((dys[i].for_weight, weights[i]) for i in group)
             ]
-            gemms = tuple(self.parts[0].weight_gemm(*pair, Output(F32)) for pair in pairs)
-            return SummedGemm(recipe.backend, output, gemms)(*jax.tree.leaves(pairs))[0]
+            gemms = tuple(part.weight_gemm(*pair, Output(F32)) for pair in pairs)
+            op = folded(SummedGemm(recipe.backend, output, gemms), part.folds_of_dx)
+            return op(*jax.tree.leaves(pairs))[0]

@@ -17,6 +17,7 @@ from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantiz
 from jaxbf16._layers.step_mark import with_mark
 from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.op import no_second_derivative
+from jaxbf16._sharding.folds import Folds
 from jaxbf16._sharding.plan import Labels
 from jaxbf16._sharding.specs import is_partitioned, mesh_of
 from jaxbf16._sharding.sums import as_bits
@@ -83,13 +84,16 @@ def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantize
     return Prequantized(w, *_both_orientations(fixed, recipe), wide, w.shape[-2:])
 
 
-def _both_orientations(w: jax.Array, recipe: Recipe) -> tuple[Quantized, Quantized]:
+def _both_orientations(
+    w: jax.Array, recipe: Recipe, folds: Folds = ()
+) -> tuple[Quantized, Quantized]:
     """w and its transpose in 128x128 blocks. The compiler drops one that goes unused."""
+    op = dataclasses.replace(quantizer(recipe, recipe.forward_dtype, TILE), folds=folds)
     if is_partitioned(mesh_of(w)):
         # Products on a mesh read one orientation only, so that only one is ever gathered.
-        [as_is] = quantizer(recipe, recipe.forward_dtype, TILE).apply(w)
+        [as_is] = op.apply(w)
         return as_is, as_is.mT
-    as_is, column_major = quantizer(recipe, recipe.forward_dtype, TILE, TILE).apply(w)
+    as_is, column_major = dataclasses.replace(op, column_major=TILE).apply(w)
     return as_is, column_major.mT
 
 
@@ -190,15 +194,22 @@ class GemmWeight:
 
 
 def for_gemms(
-    w: Weight, recipe: Recipe, *, transposed: bool, may_be_gathered: bool, for_dx: bool
+    w: Weight,
+    recipe: Recipe,
+    *,
+    transposed: bool,
+    may_be_gathered: bool,
+    for_dx: bool,
+    folds: Folds = (),
 ) -> tuple[GemmWeight, GemmWeight | jax.Array | None]:
     """The weight as the forward product reads it, and as dx does if that is needed.
 
     Args:
         w: `[..., K, N]`, or if `transposed`, `[..., N, K]`.
         may_be_gathered: Whether XLA may send it between devices.
+        folds: As for `Quantize`.
     """
-    along_last, along_other = _orientations(w, recipe, may_be_gathered)
+    along_last, along_other = _orientations(w, recipe, may_be_gathered, folds)
     forward, backward = (along_last, along_other) if transposed else (along_other, along_last)
     if not for_dx:
         return forward, None
@@ -206,14 +217,14 @@ def for_gemms(
 
 
 def _orientations(
-    w: Weight, recipe: Recipe, may_be_gathered: bool
+    w: Weight, recipe: Recipe, may_be_gathered: bool, folds: Folds
 ) -> tuple[GemmWeight, GemmWeight]:
     if isinstance(w, Quantized):
         as_is, swapped = w, w.mT
     elif isinstance(w, Prequantized):
         as_is, swapped = w._as_is, w._swapped
     else:
-        as_is, swapped = _both_orientations(w, recipe)
+        as_is, swapped = _both_orientations(w, recipe, folds)
     dtype = as_is.values.dtype
     if not may_be_gathered:
         return GemmWeight(as_is, dtype), GemmWeight(swapped, dtype)

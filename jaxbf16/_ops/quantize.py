@@ -34,6 +34,7 @@ from jaxbf16._ops.op import Op, Result
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import Backend, check_backend
 from jaxbf16._sharding.cuts import Cuts
+from jaxbf16._sharding.folds import Folds, fold, unfold
 from jaxbf16._sharding.plan import Plan, Signature
 
 SMALLEST_SCALE = np.float32(2.0**-126)
@@ -153,12 +154,14 @@ class Quantize(QuantizingOp):
     """Takes `x[..., R, C]`. The values that it gives have that shape, whatever their layout.
 
     In memory, the last `row_ndim` axes before the columns count as rows, and no block may span two.
+    Any `folds` count as part of the rows or the columns, which are "r" and "c".
     """
 
     name = "quantize"
     native_backends = ("cuda",)
 
     row_ndim: int = 1
+    folds: Folds = ()
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         """Calls the op, and pairs each array of values with its scales."""
@@ -192,6 +195,15 @@ class Quantize(QuantizingOp):
             for block in self.blocks
         ]
         return [result for pair in pairs for result in pair]
+
+    def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        if not any(self.folds):
+            return super().run(*operands)
+        flat = dataclasses.replace(self, folds=()).run(
+            *(fold(x, "rc", self.folds) for x in operands)
+        )
+        pairs = zip(flat, self.results(*operands), strict=True)
+        return [unfold(y, like.shape, "rc", self.folds) for y, like in pairs]
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         return self.across(plan.cuts_along("rc"), *operands) if plan.cuts else self.run(*operands)

@@ -186,8 +186,8 @@ class Planner:
             )
         proposed = of_operands + of_results
         if self.contracted or self.signature.widens:
-            for label in self.contracted:
-                self._take(label, self._agreed(label, of_operands))
+            for contracted in self.contracted:
+                self._take(contracted, self._agreed(contracted, of_operands))
             # Where the result does not ask for an operand's axis, the smaller of the two travels.
             of_operands = [pair for pair in of_operands if pair[0].nbytes >= self.results[0].nbytes]
             proposed = of_results + of_operands
@@ -208,7 +208,7 @@ class Planner:
             for axis, (label, axes) in enumerate(zip(tensor.labels, spec, strict=True)):
                 if self._is_scales(tensor) or tensor.shape[axis] == 1:
                     continue
-                if any((label, own) in self._refused for own in axes):
+                if label and any((label, own) in self._refused for own in axes):
                     yield Refusal(tensor.shape, axis, axes, self._unit(label))
                 elif not label and shard_count(self.mesh, set(axes) - self._used()) > 1:
                     yield Refusal(tensor.shape, axis, axes, None)
@@ -277,10 +277,18 @@ class Planner:
 
     def _fits(self, label: str, axes: MeshAxes) -> bool:
         count = shard_count(self.mesh, axes)
-        return count == 1 or self.sizes[label] % (self._unit(label) * count) == 0
+        length = math.gcd(*self._lengths(label))
+        return count == 1 or length % (self._unit(label) * count) == 0
 
-    def _unit(self, label: str | None) -> int:
-        return BLOCK if label in {*self.signature.blocked} - {*self.signature.may_cut} else 1
+    def _lengths(self, label: str) -> set[int]:
+        """Those of the values along it, which differ between the terms of a sum."""
+        in_fp8 = [tensor for tensor in self.operands if tensor.dtype.itemsize == 1]
+        pairs = (pair for t in in_fp8 for pair in zip(t.labels, t.shape, strict=True))
+        return {self.sizes[label], *(size for own, size in pairs if own == label)}
+
+    def _unit(self, label: str) -> int:
+        may_cut = label in self.signature.may_cut and len(self._lengths(label)) == 1
+        return BLOCK if label in self.signature.blocked and not may_cut else 1
 
     def _cut(self, label: str | None, axes: MeshAxes) -> Cut | None:
         count = shard_count(self.mesh, axes)

@@ -34,7 +34,7 @@ SLICES = {"slice", "dynamic_slice", "split", "unstack"}
 MOVES = {
     *SLICES,
     *("reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "tile", "copy"),
-    *("stop_gradient", "sharding_constraint", "reshard", "name"),
+    *("stop_gradient", "sharding_constraint", "reshard", "name", "jaxbf16_gathered"),
 }
 # These change only the dtype, the place or the shape in which numbers are held.
 VIEWS = {*MOVES, "convert_element_type", "pvary", "device_put", "all_gather"}

@@ -21,7 +21,7 @@ MOST_TERMS = 3  # `kMaxTerms` in xla_ffi/kernels/sm90_gemm/problem.h.
 class SummedGemm(FusedGemm):
     """Takes the operands of each part in turn, and adds the products in float32.
 
-    The contracted axes are sharded alike, so on a mesh they must have one size.
+    The contracted axes are sharded alike, so on a mesh they should have one size.
     """
 
     name = "summed_gemm"
