@@ -121,11 +121,13 @@ class Layout:
 
     Attributes:
         sequence: Whether the tensor axis shards the sequence between the blocks.
+        einsum: What multiplies by a weight.
     """
 
     model: Architecture
     mesh: jax.sharding.Mesh
     sequence: bool = False
+    einsum: Callable[..., Array] = jnp.einsum
 
     def of_features(self, axes: str) -> list[str | None]:
         fits = dict(zip(axes, self.model.shape(axes), strict=True))
@@ -150,10 +152,10 @@ class Layout:
         place = functools.partial(NamedSharding, self.mesh)
         return jax.tree.map(place, (specs, self.of_stream))
 
-    def einsum(self, subscripts: str, x: Array, w: Array, spec: P) -> Array:
+    def multiply(self, subscripts: str, x: Array, w: Array, spec: P) -> Array:
         if self.mesh.explicit_axes:
-            return jnp.einsum(subscripts, x, w, out_sharding=spec)
-        return lax.with_sharding_constraint(jnp.einsum(subscripts, x, w), spec)
+            return self.einsum(subscripts, x, w, out_sharding=spec)
+        return lax.with_sharding_constraint(self.einsum(subscripts, x, w), spec)
 
     def dense(self, params: Params, x: Array) -> Array:
         """All of the layer but its experts."""
@@ -163,7 +165,7 @@ class Layout:
             contracted = "".join(axis for axis in axes if axis not in features)
             spec = P(BATCH, None, *self.of_features(features))
             subscripts = f"bs{contracted},{axes}->bs{features}"
-            return self.einsum(
+            return self.multiply(
                 subscripts, x, params[name], self.of_stream if features == "d" else spec
             )
 

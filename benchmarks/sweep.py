@@ -24,6 +24,7 @@ from tabulate import tabulate
 from traffic import collectives_in, flops_in, partitioned
 
 import jaxbf16
+from jaxbf16._layers.moe.plain import PlainExperts
 from jaxbf16._ops.grouped.gemm import GroupedGemm
 from jaxbf16._ops.grouped.wgrad import GroupedWgradGemm
 
@@ -42,9 +43,10 @@ def in_shard_map(layout: Layout, mixture: Mixture, prepare: Callable[[Array], An
     """Expert parallelism as it is written by hand, around a `mixture` that exchanges the tokens."""
 
     def body(x: Array, *rest: Array) -> Array:
+        own = lax.pcast(rest[:3], "replicas", to="varying")  # So that dw is summed when smallest.
         matrices = [
             jaxbf16.all_gather(prepare(w), "shards", axis=axes.index("d"), tiled=True)
-            for w, axes in zip(rest, EXPERTS.values(), strict=False)
+            for w, axes in zip(own, EXPERTS.values(), strict=True)
         ]
         return jaxbf16.psum(mixture(x, *matrices, *rest[3:]), "tensor")
 
@@ -60,7 +62,8 @@ def in_shard_map(layout: Layout, mixture: Mixture, prepare: Callable[[Array], An
 
 def mixture_in_bf16(x: Array, gate: Array, up: Array, down: Array, *routing: Array) -> Array:
     """It sends what `moe` does. Each row meets one matrix, which is all that the counts see."""
-    x, experts, weights = (lax.all_gather(a, "experts", tiled=True) for a in (x, *routing))
+    own = lax.pcast((x, *routing), "tensor", to="varying")  # So that dx is summed when smallest.
+    x, experts, weights = lax.all_gather(own, "experts", tiled=True)
     rows = x[:, :, None] * experts[..., None].astype(x.dtype)
     y = (jax.nn.silu(rows @ gate[0]) * (rows @ up[0])) @ down[0]
     combined = (y * weights[..., None].astype(y.dtype)).sum(2)
@@ -69,7 +72,7 @@ def mixture_in_bf16(x: Array, gate: Array, up: Array, down: Array, *routing: Arr
 
 @contextlib.contextmanager
 def one_matrix_for_each_row() -> Iterator[None]:
-    """The grouped GEMMs' kernels multiply each row once, but their plain JAX pads every group."""
+    """Counts as the kernels work. Plain JAX pads every group, and has a branch that never runs."""
 
     def product(op: GroupedGemm, sizes: Array, rows: int, *arrays: Array) -> list[Array]:
         x, w = (jaxbf16.dequantize(q) for q in op._unpack(*arrays))
@@ -82,6 +85,7 @@ def one_matrix_for_each_row() -> Iterator[None]:
     with (
         mock.patch.object(GroupedGemm, "xla_unbatched", product),
         mock.patch.object(GroupedWgradGemm, "xla_unbatched", wgrad),
+        mock.patch.object(PlainExperts, "mended", lambda self, inputs, products, _: products),
     ):
         yield
 
@@ -167,7 +171,7 @@ def main() -> None:
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", max(DEVICES))
-    rows = []
+    rows: list[list[Any]] = []
     with one_matrix_for_each_row():
         for name in arguments.models:
             rng = random.Random(f"{arguments.seed} {name}")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 from tabulate import tabulate
 
+from jaxbf16._autocast.gathers import gathers, is_sharded
 from jaxbf16._autocast.notes import Note
 from jaxbf16._core.leaves import is_array
 from jaxbf16._layers.layer import Layer, evaluate
@@ -24,11 +25,13 @@ HEADERS = ["parameter", "shapes", "precision", "back end", "remark"]
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
-    """A table with a row for each matmul of `fn(*args, **kwargs)`. It only traces `fn`.
+    """A table with a row for each matmul of `fn(*args, **kwargs)`. It does not run `fn`.
 
     A row has the weight's path in `params`, the operands' shapes, the precision, the back end on
     the default device, and why it is not FP8 if it is not. A loop's body is listed once. The
     last line gives the share of all their FLOPs that is in FP8.
+
+    On a mesh it also compiles `fn`, and adds a line for each sharded axis that an op must gather.
 
     Args:
         fn: A function from `autocast`, or one that calls such functions.
@@ -56,11 +59,13 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
         return list(filter(is_array, jax.tree.leaves(fn(*args, **kwargs))))
 
-    products = list(_products_in(jax.make_jaxpr(on_arrays)(arrays), ()))
+    traced = jax.make_jaxpr(on_arrays)(arrays)
+    products = list(_products_in(traced, ()))
+    gathered = gathers(on_arrays, arrays) if is_sharded(traced) else []
     table = tabulate([product.row() for product in products], HEADERS, disable_numparse=True)
     in_fp8 = sum(product.flops for product in products if product.precision == "FP8")
     share = in_fp8 / max(sum(product.flops for product in products), 1)
-    return f"{table}\nFP8 does {share:.1%} of the FLOPs in these products."
+    return "\n".join([table, *gathered, f"FP8 does {share:.1%} of the FLOPs in these products."])
 
 
 class _Product(NamedTuple):

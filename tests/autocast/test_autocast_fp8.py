@@ -183,8 +183,7 @@ def test_a_quantized_leaf_is_resharded_and_sliced_on_explicit_axes(rng):
         part = jax.reshard(w, P("a"))[:384]
         return x @ part.T
 
-    with pytest.warns(UserWarning, match="shards of 192 cut"):
-        y, _ = run_sharded(in_fp8(layer), (w, x), (P(), P()), P(), EXPLICIT)
+    y, _ = run_sharded(in_fp8(layer), (w, x), (P(), P()), P(), EXPLICIT)
     assert_close(y, decode(reference.quantize(x, ROW)) @ decode(w)[:384].T, BOUND)
 
 

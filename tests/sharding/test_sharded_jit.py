@@ -1,5 +1,5 @@
+import contextlib
 import functools
-import warnings
 from typing import NamedTuple
 
 import jax
@@ -203,28 +203,6 @@ def test_parts_are_added_in_float32_and_rounded_once(n):
     assert summary(collectives) == SUM
 
 
-@either_type
-@pytest.mark.parametrize(
-    "layout",
-    [
-        Layout(P(), P(None, AB), P(None, AB), [], []),
-        Layout(P(None, AB), P(AB), P(), [], []),
-        Layout(P(), P(AB), P(), [], []),
-    ],
-)
-def test_a_shard_that_cuts_a_block_warns_once(layout, types):
-    rng = np.random.default_rng(0)
-    k, n = (1536 if axes else 256 for axes in as_spec(layout.w, 2))
-    inputs = [varied(rng, s, F32) for s in [(128, k), (k, n), (128, n)]]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        results, _ = run_layer(einsum, inputs, layout, types)
-    jax.tree.map(assert_close, list(results), exact(*inputs))
-    [message] = [str(warning.message) for warning in caught]
-    assert "of size 1536, is sharded 8 ways over 'a', 'b'" in message
-    assert "[1, 2, 3, 4, 6, 12]" in message
-
-
 @pytest.mark.parametrize("sizes", [(2, 4), (3, 2)])
 def test_shardings_given_to_jit_alone(sizes):
     devices = jax.devices("cpu")[::-1][: np.prod(sizes)]
@@ -366,9 +344,10 @@ def test_split(spec, moves, types, rng):
         return y, *pullback(dy)
 
     rows = P(spec[0])
-    (y, dx), collectives = run_sharded(
-        both, (x, np.int32(1), dy), (spec, P(), rows), (rows, spec), types
-    )
+    with pytest.warns(UserWarning, match="needs all of it") if moves else contextlib.nullcontext():
+        (y, dx), collectives = run_sharded(
+            both, (x, np.int32(1), dy), (spec, P(), rows), (rows, spec), types
+        )
     np.testing.assert_array_equal(y, x[:, 16:32])
     np.testing.assert_array_equal(dx, np.pad(dy, [(0, 0), (16, 16)]))
     assert bool(collectives) == moves
@@ -413,14 +392,6 @@ def test_out_sharding_brings_its_own_mesh():
     y = jax.jit(functools.partial(einsum, "tk,kn->tn", out_sharding=sharding))(x, w)
     assert y.sharding.is_equivalent_to(sharding, 2)
     assert_close(y, exact(x, w, dy)[0])
-
-
-@pytest.mark.usefixtures("fresh_warnings")
-def test_flattening_a_sharded_minor_axis_warns():
-    with jax.set_mesh(make_mesh(EXPLICIT)), pytest.warns(UserWarning, match="axis 2 .* gathered"):
-        einsum(
-            "tk,kch->tch", jnp.ones((2, 8)), jnp.ones((8, 3, 4), out_sharding=P(None, None, "b"))
-        )
 
 
 def test_reduced_types_are_refused_by_name():

@@ -48,6 +48,25 @@ def test_sharded_jit_gives_one_devices_result(layout, types, rng):
     check(run_layout(moe, case, tokens, up, types)[0], expected_passes(case))
 
 
+@pytest.mark.parametrize(
+    ("up", "types"), [(P("a", None, "b"), AUTO), (P(None, None, "b"), EXPLICIT)]
+)
+def test_shards_of_h_may_cut_blocks(up, types, rng):
+    case = skewed_case(rng, hidden=320)
+    results, collectives = run_layout(moe, case, P(), up, types)
+    check(results, expected_passes(case))
+    assert not [c for c in collectives if (c.kind, c.itemsize) == ("all-gather", 1)]
+
+
+def test_an_expert_axis_of_one_device_repeats_no_product(rng):
+    case = skewed_case(rng)
+    mesh = jax.make_mesh((1, 8), AB, EXPLICIT, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        matrices = jax.device_put(case[1:4], P("a"))
+        rows = rows_of(functools.partial(passes, moe), case.x, *matrices, *case[4:])
+    assert len(rows) == 9
+
+
 @pytest.mark.parametrize("types", [AUTO, EXPLICIT])
 def test_tokens_travel_as_fp8_and_nothing_else_moves(types, rng):
     # These tokens outweigh the experts, which must stay where they are all the same.

@@ -13,7 +13,17 @@ from jax.sharding import AxisType, NamedSharding
 from programs import value_and_pullback
 from reference import BF16, assert_close, f64
 
-from jaxbf16 import Recipe, all_gather, matmul, moe, prequantize, psum, ragged_dot, split_across
+from jaxbf16 import (
+    Recipe,
+    all_gather,
+    einsum,
+    matmul,
+    moe,
+    prequantize,
+    psum,
+    ragged_dot,
+    split_across,
+)
 
 
 def shard(x, mesh, spec):
@@ -62,6 +72,30 @@ def check_experts(mesh, count, rng):
         pieces = [y.addressable_shards[0] for y in results]
         own = [whole[piece.index] for whole, piece in zip(expected, pieces, strict=True)]
         mixtures.check([piece.data for piece in pieces], own)
+
+
+def check_cuts_and_folds(mesh, rng):
+    """Shards that cut blocks, and fused gates that are sharded along their last axis."""
+    x, w, dy = (reference.varied(rng, s, octaves=6) for s in [(512, 448), (448, 768), (512, 768)])
+    expected, everyone = reference.linear(x, w, dy, Recipe()), P(mesh.axis_names)
+    for specs in ([everyone] * 3, [P(None, "a"), P("a", "b"), P(None, "b")]):
+        check_sharded(matmul, mesh, specs, (x, w, dy), expected)
+
+    def as_gates(array):
+        return array.reshape(len(array), 2, -1)
+
+    gates, (y, dx, dw) = functools.partial(einsum, "tk,kch->tch"), expected
+    inputs, expected = (x, as_gates(w), as_gates(dy)), (as_gates(y), dx, as_gates(dw))
+    check_sharded(gates, mesh, [P("a"), P("a", None, "b"), P("a", None, "b")], inputs, expected)
+    check_sharded(gates, mesh, [P("a"), P("a", "b"), P("a", "b")], inputs, expected)
+
+    case = mixtures.random_case(rng, 160, 4, 3, 128, 384)
+    up, down = P("a", None, "b"), P("a", "b")
+    specs = P("a"), up, up, down, P("a"), P("a"), P("a")
+    with jax.set_mesh(mesh):
+        both = jax.jit(functools.partial(mixtures.passes, moe), out_shardings=P())
+        results = both(*(shard(a, mesh, spec) for a, spec in zip(case, specs, strict=True)))
+    mixtures.check([y.addressable_data(0) for y in results], mixtures.expected_passes(case))
 
 
 def sum_errors(mesh, count, rng):
@@ -132,6 +166,7 @@ def main():
 
     if jax.default_backend() == "gpu":  # On a CPU, simulated devices show the same.
         check_experts(auto, count, rng)
+        check_cuts_and_folds(auto, rng)
 
     gemms = {name: text.count('"jaxbf16_fp8_gemm') for name, text in programs.items()}
     report = {"gemms": gemms, **sum_errors(auto, count, rng)}

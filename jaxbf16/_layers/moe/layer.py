@@ -158,7 +158,8 @@ class Moe(Layer):
         numbers = lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), len(batch) + 1)
 
         # Under expert parallelism that XLA arranges, the backward pass makes the products again.
-        is_parallel = on_mesh and any(spec_of(jax.typeof(w.q.values))[-3] for w in (gate, up, down))
+        of_experts = (spec_of(jax.typeof(w.q.values))[-3] for w in (gate, up, down))
+        is_parallel = on_mesh and any(shard_count(mesh, axes) > 1 for axes in of_experts)
         may_be_parallel = shard_count(mesh, mesh.auto_axes) > 1
         fields = 1 + may_be_parallel if any(perturbed) and not is_parallel else 0
         leaves, structure = jax.tree.flatten(Forward(experts, weights, inputs, down, numbers))

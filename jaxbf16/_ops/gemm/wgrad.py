@@ -22,7 +22,7 @@ from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.totals import COUNT, Totals
-from jaxbf16._sharding.plan import Signature, numbered
+from jaxbf16._sharding.plan import Plan, Signature, numbered
 
 T = TypeVar("T")
 
@@ -137,7 +137,8 @@ class MeasureTokens(Composite):
 
     def signature(self) -> Signature:
         labels = [*numbered("token", range(self.token_ndim)), "c"]
-        return Signature([labels], [labels] * COUNT, blocked="c")
+        may_cut = "" if self.quantizer.column_major == TILE else "c"
+        return Signature([labels], [labels] * COUNT, blocked="c", may_cut=may_cut)
 
     def results(self, x: Shaped) -> list[Result]:
         return [Result(scales_shape(x.shape, ROW), F32)] * COUNT
@@ -145,6 +146,13 @@ class MeasureTokens(Composite):
     def expand(self, x: jax.Array) -> Totals:
         [totals] = measure(self.quantizer, flatten_tokens(x, self.token_ndim))
         return totals.shared_among(scales_shape(x.shape, ROW))
+
+    def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Totals:
+        totals = self.expand(*operands)
+        if not (cut := plan.cuts.get("c")):
+            return totals
+        shape = *totals.amax.shape[:-1], cut.blocks
+        return totals.merged().merged_across(cut.axes).shared_among(shape)
 
 
 def flatten_tokens(x: jax.Array, token_ndim: int) -> jax.Array:
