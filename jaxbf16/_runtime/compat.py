@@ -119,6 +119,12 @@ def partitioned_call(
     ).results
 
 
+def is_in_partitioner(ctx: LoweringContext) -> bool:
+    """Whether this lowers the program that replaces a `partitioned_call`."""
+    name = ctx.module_context.module.operation.attributes["sym_name"]
+    return ir.StringAttr(name).value == "tmp_xla_computation"
+
+
 def register_dce_rule(
     primitive: Primitive,
     rule: Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
