@@ -15,6 +15,7 @@ from jaxbf16._core.checks import check_array, check_dtype, product_shape
 from jaxbf16._core.dtypes import BF16, F32, FLOATS, Shaped
 from jaxbf16._ops.op import Gemm, Output, Result, Tangent
 from jaxbf16._runtime.backends import Backend, check_backend
+from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature, numbered
 
 WORKSPACE_BYTES = 32 << 20  # What cuBLAS's manual recommends for Hopper. It holds split-K parts.
@@ -141,7 +142,7 @@ class Bf16Gemm(Gemm):
                 jax.ShapeDtypeStruct(shape, BF16 if self.output.dtype == BF16 else F32),
                 jax.ShapeDtypeStruct((WORKSPACE_BYTES,), jnp.uint8),
             ]
-            return jax.ffi.ffi_call("jaxbf16_bf16_gemm", results)(
+            return gemm_call("jaxbf16_bf16_gemm", results, 2 * a.size * shape[2])(
                 a, b, a_swapped=a_swapped, b_swapped=b_swapped, bf16_sums=self.output.bf16_sums
             )[0]
 

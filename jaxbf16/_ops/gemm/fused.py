@@ -71,6 +71,9 @@ class FusedGemm(Gemm, Composite):
     def with_operands(self, operands: Sequence[Any]) -> list[tuple[BlockwiseGemm, list[Any]]]:
         return [(p, [operands[at] for at in self.positions(i)]) for i, p in enumerate(self.parts)]
 
+    def flops_of_parts(self, *operands: Shaped) -> int:
+        return sum(part.flops(*own) for part, own in self.with_operands(operands))
+
     def factors(self, *operands: jax.Array) -> list[Factor]:
         return [
             factor._replace(position=self.positions(i)[factor.position])

@@ -19,6 +19,7 @@ from jaxbf16._core.quantized import (
     blocking_code,
     in_row_blocks,
 )
+from jaxbf16._sharding.latency import gemm_call
 
 K_MULTIPLE = 16  # TMA and cuBLASLt need rows of FP8 values to be aligned to so many bytes.
 
@@ -103,7 +104,8 @@ def custom_call(
         layouts.append(ROW_MAJOR)
 
     results = [jax.ShapeDtypeStruct((*a.shape[:2], b.shape[1]), epilogue.dtype), *workspace]
-    return jax.ffi.ffi_call(target, results, input_layouts=layouts, input_output_aliases=aliases)(
+    flops = 2 * a.values.size * b.shape[1]
+    return gemm_call(target, results, flops, input_layouts=layouts, input_output_aliases=aliases)(
         *operands,
         a_blocking=blocking_code(a.block),
         b_blocking=blocking_code(b.block),

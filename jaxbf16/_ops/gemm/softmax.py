@@ -12,6 +12,7 @@ from jaxbf16._core.dtypes import BF16, E4M3, F32, Shaped
 from jaxbf16._core.quantized import BLOCK, COLUMN_MAJOR, ROW, ROW_MAJOR, scales_shape
 from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Result
+from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature
 
 
@@ -78,9 +79,10 @@ class SoftmaxGemm(FusedGemm):
 
     def kernel(self, *operands: jax.Array) -> list[jax.Array]:
         results, (arrays, layouts) = self.results(*operands), self.matrices(operands)
-        outputs = jax.ffi.ffi_call(
+        outputs = gemm_call(
             "jaxbf16_softmax_gemm",
             [jax.ShapeDtypeStruct((1, *s) if s[1:] else s, dtype) for s, dtype in results],
+            self.flops_of_parts(*operands),
             input_layouts=layouts,
             output_layouts=[COLUMN_MAJOR, COLUMN_MAJOR, (0,), *[ROW_MAJOR] * self.keeps_terms],
         )(*arrays, classes=np.int64(self.classes), softcap=np.float32(self.softcap or 0))

@@ -12,6 +12,7 @@ from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import blocking_code
 from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Output, Result
+from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature
 
 MOST_TERMS = 3  # `kMaxTerms` in xla_ffi/kernels/sm90_gemm/problem.h.
@@ -47,6 +48,7 @@ class SummedGemm(FusedGemm):
     def kernel(self, *operands: jax.Array) -> list[jax.Array]:
         [(shape, dtype)], (arrays, layouts) = self.results(*operands), self.matrices(operands)
         out = jax.ShapeDtypeStruct((1, math.prod(shape[:-1]), shape[-1]), dtype)
-        call = jax.ffi.ffi_call("jaxbf16_summed_gemm", out, input_layouts=layouts)
+        flops = self.flops_of_parts(*operands)
+        call = gemm_call("jaxbf16_summed_gemm", out, flops, input_layouts=layouts)
         block = jax.eval_shape(self.parts[0].problem, *operands[:4]).b.block
         return [call(*arrays, w_blocking=blocking_code(block)).reshape(shape)]

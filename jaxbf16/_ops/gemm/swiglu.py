@@ -14,6 +14,7 @@ from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
 from jaxbf16._runtime import compat
+from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Plan, Signature
 
 
@@ -73,9 +74,10 @@ class SwigluGemm(FusedGemm):
         assert self.quantizer
         results, (arrays, layouts) = self.results(*operands), self.matrices(operands)
         types = [jax.ShapeDtypeStruct((1, math.prod(s[:-1]), s[-1]), t) for s, t in results]
-        values, scales, *products = jax.ffi.ffi_call(
+        values, scales, *products = gemm_call(
             "jaxbf16_swiglu_gemm",
             types[-2:] + types[:-2],
+            self.flops_of_parts(*operands),
             input_layouts=layouts,
             output_layouts=self.quantizer.layouts + [ROW_MAJOR] * len(types[:-2]),
         )(*arrays, power_of_two=self.quantizer.power_of_two)

@@ -12,6 +12,7 @@ from jaxbf16._core.quantized import BLOCK, ROW_MAJOR, blocking_code
 from jaxbf16._ops.gemm.fused import FusedGemm
 from jaxbf16._ops.op import Result
 from jaxbf16._ops.quantize_swiglu import QuantizeSwiglu
+from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Plan, Signature
 
 
@@ -67,9 +68,10 @@ class SwigluGradientGemm(FusedGemm):
         quantizer, (arrays, layouts) = self.quantizer, self.matrices(operands)
         gate, up = (x.reshape(1, -1, x.shape[-1]) for x in operands[4:])
         product = quantizer.of_product.column_major if quantizer.of_product else None
-        outputs = jax.ffi.ffi_call(
+        outputs = gemm_call(
             "jaxbf16_swiglu_gradient_gemm",
             [jax.ShapeDtypeStruct(*result) for result in quantizer.results(gate)],
+            self.flops_of_parts(*operands),
             input_layouts=[*layouts[:4], ROW_MAJOR, ROW_MAJOR],
             output_layouts=[layout for own in quantizer.quantizers for layout in own.layouts],
         )(
