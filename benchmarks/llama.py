@@ -17,8 +17,8 @@ QKV = ("query", "key", "value")
 Params = dict[str, Array]
 
 
-def shapes(width: int, hidden: int) -> dict[str, tuple[int, ...]]:
-    keys = max(width // 4, HEAD_DIM)
+def shapes(width: int, hidden: int, keys: int | None = None) -> dict[str, tuple[int, ...]]:
+    keys = keys or max(width // 4, HEAD_DIM)
     return {
         "attention_norm": (width,),
         "query": (width, width),
@@ -32,8 +32,8 @@ def shapes(width: int, hidden: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def random_params(width: int, hidden: int, seed: int = 0) -> Params:
-    named = shapes(width, hidden).items()
+def random_params(width: int, hidden: int, seed: int = 0, keys: int | None = None) -> Params:
+    named = shapes(width, hidden, keys).items()
     return {
         name: normal(seed * len(named) + i, shape).astype(jnp.float32) * shape[0] ** -0.5
         + (len(shape) == 1)
@@ -55,10 +55,12 @@ def block(
     x: Array,
     linear: Callable[[Array, Array], Array] = jnp.matmul,
     swiglu: Callable[..., Array] | None = None,
+    attention: Callable[..., Array] | None = None,
 ) -> Array:
     """Computes in the dtype of its arguments, but for norms and attention."""
     normed = rms_norm(x, params["attention_norm"])
-    x += linear(attend(*(linear(normed, params[name]) for name in QKV)), params["out"])
+    mixed = (attention or attend)(*(linear(normed, params[name]) for name in QKV))
+    x += linear(mixed, params["out"])
     normed = rms_norm(x, params["swiglu_norm"])
     if swiglu:
         return x + swiglu(normed, params["gate"], params["up"], params["down"])

@@ -15,6 +15,8 @@ from jaxbf16 import Recipe, autocast, matmul, monitor
 
 BLOCKS = 4
 
+Model = Callable[[Any, jax.Array], jax.Array]  # Of parameters and x.
+
 WAYS: dict[str, Callable[[llama.Params, jax.Array], jax.Array]] = {
     "bf16": llama.by_hand_in_bf16,
     "FP8": llama.in_fp8(Recipe()),
@@ -51,15 +53,16 @@ def monitored(sizes: Sizes) -> Iterator[Case]:
     yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
 
 
-def step(sizes: Sizes) -> Iterator[Case]:
+def training(
+    models: dict[str, Model], params: Any, x: jax.Array, target: jax.Array, flops: int
+) -> list[Contender]:
     """Both passes and AdamW. The contenders take turns to train one model."""
-    params, x, target, flops = llama.inputs(sizes, BLOCKS)
     optimizer = optax.adamw(1e-6)
     state = [params, optimizer.init(params)]
 
-    def contender(name: str, fn: Callable[..., jax.Array]) -> Contender:
+    def contender(name: str, model: Model) -> Contender:
         def loss(params: Any, x: jax.Array, target: jax.Array) -> jax.Array:
-            y = functools.reduce(lambda x, own: fn(own, x), params, x)
+            y = model(params, x)
             return optax.squared_error(y.astype(jnp.float32), target.astype(jnp.float32)).mean()
 
         def update(params: Any, moments: Any, x: jax.Array, target: jax.Array) -> Any:
@@ -67,7 +70,9 @@ def step(sizes: Sizes) -> Iterator[Case]:
             updates, moments = optimizer.update(gradients, moments, params)
             return [optax.apply_updates(params, updates), moments], value
 
-        compiled = jax.jit(update, donate_argnums=(0, 1)).lower(*state, x, target).compile()
+        shardings = jax.tree.map(lambda array: array.sharding, state), None
+        program = jax.jit(update, donate_argnums=(0, 1), out_shardings=shardings)
+        compiled = program.lower(*state, x, target).compile()
 
         def launch() -> jax.Array:
             state[:], value = compiled(*state, x, target)
@@ -75,5 +80,14 @@ def step(sizes: Sizes) -> Iterator[Case]:
 
         return Contender(name, launch, flops, memory=peak_memory(compiled))
 
-    contenders = [contender(name, fn) for name, fn in WAYS.items()]
+    return [contender(name, model) for name, model in models.items()]
+
+
+def unrolled(block: Model, params: list[llama.Params], x: jax.Array) -> jax.Array:
+    return functools.reduce(lambda x, own: block(own, x), params, x)
+
+
+def step(sizes: Sizes) -> Iterator[Case]:
+    models: dict[str, Model] = {name: functools.partial(unrolled, fn) for name, fn in WAYS.items()}
+    contenders = training(models, *llama.inputs(sizes, BLOCKS))
     yield Case(f"{BLOCKS} Llama blocks with AdamW", "TFLOP/s", contenders, LONG_TURN)

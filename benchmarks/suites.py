@@ -9,6 +9,7 @@ import gemms
 import layers
 import models
 import moe
+import sharded
 import steps
 import whole_model
 from case import Case, Sizes
@@ -41,4 +42,6 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "monitor": steps.monitored,
     "step": steps.step,
     "clipping": bandwidth.clipping,
+    "collectives": sharded.collectives,
+    "sharded_step": sharded.step,
 }

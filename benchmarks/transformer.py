@@ -68,8 +68,7 @@ OURS = Parts(jaxbf16.matmul, jaxbf16.swiglu, fp8_cross_entropy)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def random_params(model: Architecture, scanned: bool) -> Params:
-    shapes = llama.shapes(model.width, model.hidden)
-    shapes |= dict.fromkeys(("key", "value"), (model.width, model.keys))
+    shapes = llama.shapes(model.width, model.hidden, model.keys)
 
     def random(seed: Any, shape: tuple[int, ...]) -> Array:
         return jnp.ones(shape) if len(shape) == 1 else 0.02 * normal(seed, shape).astype(float)

@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,7 @@ def test_each_burst_follows_a_rest_and_is_timed_by_the_run(monkeypatch):
 def test_every_contender_runs(suite, monkeypatch):
     monkeypatch.setattr("steps.BLOCKS", 1)
     monkeypatch.setattr("models.LAYERS", 2)
+    monkeypatch.setattr("sharded.local_devices", lambda: jax.local_devices()[:2])
     shrunk = Architecture.shrunk
     monkeypatch.setattr(Architecture, "shrunk", lambda *args: shrunk(*args)._replace(layers=1))
     with jax.numpy_dtype_promotion("standard"):  # Optax needs it.
@@ -73,6 +75,24 @@ def test_every_contender_runs(suite, monkeypatch):
     assert len(case.contenders) > 1
     for contender in case.contenders:
         assert timer.seconds_per_launch(contender, 1) > 0
+
+
+@pytest.mark.parametrize(("count", "meshes"), [(1, [(1, 1)]), (6, [(6, 1), (3, 2)])])
+def test_a_sharded_step_uses_every_device_and_cuts_no_block(count, meshes, monkeypatch):
+    devices, found = jax.devices("cpu")[:count], []
+    monkeypatch.setattr("sharded.local_devices", lambda: devices)
+
+    def training(models, params, x, target, flops):
+        found.append(x.sharding.mesh.axis_sizes)
+        weights = [w for w in jax.tree.leaves(params) if w.ndim > 1]
+        shards = [w.sharding.shard_shape(w.shape) for w in weights]
+        assert all(size % 128 == 0 for shape in shards for size in shape)
+        assert [math.prod(shape) * count for shape in shards] == [w.size for w in weights]
+
+    monkeypatch.setattr("steps.training", training)
+    with jax.numpy_dtype_promotion("standard"):
+        list(suites.SUITES["sharded_step"](Sizes(128)))
+    assert found == meshes
 
 
 def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
