@@ -81,6 +81,9 @@ class FusedGemm(Gemm, Composite):
         # XLA could skip the rounding of these, though the kernel does not.
         return [self.summed(plan, lax.optimization_barrier(shard)) for shard in shards]
 
+    def flops_of_parts(self, *operands: Shaped) -> int:
+        return sum(part.flops(*own) for part, own in self.with_operands(operands))
+
     def factors(self, *operands: jax.Array) -> list[Factor]:
         return [
             factor._replace(position=self.positions(i)[factor.position])
