@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxbf16._core.dtypes import DType, Shaped
+from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._ops.totals import Totals
 from jaxbf16._runtime.backends import Backend, kernels_serve
 from jaxbf16._runtime.compat import IrValue, LoweringContext, is_for_export
@@ -212,11 +212,15 @@ class Output:
     Attributes:
         spec: The explicit mesh axes of its trailing axes, or None to follow the operands.
         bf16_sums: The value of the reduction flag when the GEMM was traced.
+        dtype_on_mesh: What it is rounded to in a program that XLA spreads over several devices.
+        gradients_on_mesh: The `dtype_on_mesh` of the operands' float32 gradients.
     """
 
     dtype: DType
     spec: Spec | None = None
     bf16_sums: bool = dataclasses.field(default_factory=bf16_sums_allowed)
+    dtype_on_mesh: DType | None = None
+    gradients_on_mesh: DType | None = None
 
     @property
     def safe_sum(self) -> bool:
@@ -224,7 +228,8 @@ class Output:
 
     def of_gradient(self, aval: ShapedArray) -> "Output":
         """That of the GEMM for an operand's gradient, which has the operand's type."""
-        return Output(aval.dtype, spec_of(aval), self.bf16_sums)
+        on_mesh = self.gradients_on_mesh if aval.dtype == F32 else None
+        return Output(aval.dtype, spec_of(aval), self.bf16_sums, on_mesh)
 
     def total(self, plan: Plan, part: jax.Array) -> jax.Array:
         """Adds this device's part to the others'. The sum may come in float32."""
@@ -323,9 +328,18 @@ def _run(op: Op, *operands: jax.Array) -> Sequence[jax.Array]:
     return op.run(*operands)
 
 
+def _rounded_on_mesh(op: Gemm, dtype: DType, *operands: jax.Array) -> list[jax.Array]:
+    """The cast back comes after the op's sum and after any gather that XLA adds to it."""
+    output = dataclasses.replace(op.output, dtype=dtype, dtype_on_mesh=None)
+    return [y.astype(op.output.dtype) for y in dataclasses.replace(op, output=output)(*operands)]
+
+
 def _lower(
     platform: str | None, ctx: LoweringContext, *operands: IrValue, op: Op
 ) -> Sequence[IrValue]:
+    if isinstance(op, Gemm) and op.output.dtype_on_mesh is not None and lowering.spans_devices(ctx):
+        rounded = functools.partial(_rounded_on_mesh, op, op.output.dtype_on_mesh)
+        return mlir.lower_fun(rounded)(ctx, *operands)
     # An error must be raised now. Shards' shapes, by which "auto" chooses, are known only later.
     op = op.on_platform(platform or lowering.platform_of(ctx))
     if is_for_export(ctx):
