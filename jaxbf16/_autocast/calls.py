@@ -15,7 +15,7 @@ from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Eqn, Traced
-from jaxbf16._sharding.specs import as_spec, shard_count
+from jaxbf16._sharding.specs import as_axes, as_spec, shard_count
 from jaxbf16._tracing import primitives, rebinding
 
 Values = list[Value]
@@ -92,9 +92,13 @@ def in_shard_map(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Valu
     def body(*own: Value) -> Values:
         return decoded(inlined(runner, eqn, narrowed_like(dtypes, own), needs))
 
-    # Unchecked, shard_map adds gradients up in their own dtype.
+    def entering(value: Value, spec: Any) -> Value:
+        """Unchecked, shard_map adds the gradients of an operand's copies in their own dtype."""
+        copied = set(eqn.params["newly_manual_axes"]).difference(*map(as_axes, spec))
+        return widened([value])[0] if copied and not eqn.params["check_vma"] else value
+
     mapped = rebinding.shard_map_like(eqn, body, list(eqn.params["out_specs"]))
-    return mapped(*(values if eqn.params["check_vma"] else widened(values)))
+    return mapped(*map(entering, values, eqn.params["in_specs"]))
 
 
 def _divided(value: Value, spec: Any, mesh: Any) -> Value:

@@ -10,11 +10,15 @@ import numpy as np
 from jax import lax
 
 from jaxbf16._autocast.values import Leaf, Stored, Value
+from jaxbf16._core.checks import check_indices
 from jaxbf16._core.dtypes import DType
 from jaxbf16._layers.dot_general import Contraction, contraction
-from jaxbf16._layers.ragged_dot import ragged_dot
+from jaxbf16._layers.ragged_dot import RaggedDot
 from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import Prequantized, Weight, prequantize
+from jaxbf16._ops.grouped.gemm import GroupedGemm
+from jaxbf16._ops.op import Output
+from jaxbf16._runtime.backends import check_backend
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._sharding.specs import as_partition_spec, is_reduced, spec_of
 
@@ -97,11 +101,16 @@ def grouped_product(
     eqn: Eqn, x: jax.Array, w: Any, sizes: jax.Array, dtype: DType, recipe: Recipe
 ) -> jax.Array:
     w = w if _contracted_in_ragged_dot(eqn) == 1 else w.mT
-    sharding = _wanted(eqn, spec_of(eqn.outvars[0].aval))
-    return ragged_dot(x, w, sizes, None, dtype, out_sharding=sharding, recipe=recipe)
+    check_backend("ragged_dot", recipe.backend, GroupedGemm.native_backends)
+    spec = spec_of(eqn.outvars[0].aval) if _is_explicit(eqn) else None
+    layer = RaggedDot(recipe, Output(dtype, spec, gradients_on_mesh=x.dtype))
+    return layer(x, w, check_indices("ragged_dot: group_sizes", sizes))[0]
 
 
-def dense_product(eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe) -> Contraction:
+def dense_product(
+    eqn: Eqn, side: int, w: Weight, x_dtype: DType, dtype: DType, recipe: Recipe
+) -> Contraction:
+    """Between devices, dw travels in `x_dtype`, as that of a product without FP8 would."""
     spec = spec_of(eqn.outvars[0].aval)
     contracted, batch = eqn.params["dimension_numbers"]
     order = list(range(len(spec)))
@@ -109,15 +118,15 @@ def dense_product(eqn: Eqn, side: int, w: Weight, dtype: DType, recipe: Recipe) 
         contracted, batch = contracted[::-1], batch[::-1]
         of_x = len(w.shape) - len(contracted[0])
         order = order[: len(batch[0])] + order[of_x:] + order[len(batch[0]) : of_x]
-    sharding = _wanted(eqn, tuple(spec[axis] for axis in order))
+    sharding = as_partition_spec(tuple(spec[i] for i in order)) if _is_explicit(eqn) else None
     x_type, back = eqn.invars[1 - side].aval, np.argsort(order).tolist()
     ours = contraction("autocast", x_type, w, (contracted, batch), dtype, sharding, recipe)
-    return ours._replace(restore=lambda y: ours.restore(y).transpose(back))
+    layer = ours.layer.with_outputs(lambda own: dataclasses.replace(own, gradients_on_mesh=x_dtype))
+    return ours._replace(layer=layer, restore=lambda y: ours.restore(y).transpose(back))
 
 
-def _wanted(eqn: Eqn, spec: Any) -> Any:
-    explicit = eqn.outvars[0].aval.sharding.mesh.explicit_axes
-    return as_partition_spec(spec) if explicit else None
+def _is_explicit(eqn: Eqn) -> bool:
+    return bool(eqn.outvars[0].aval.sharding.mesh.explicit_axes)
 
 
 def _contracted_in_ragged_dot(eqn: Eqn) -> int | None:

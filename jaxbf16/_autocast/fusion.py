@@ -86,10 +86,11 @@ def _as_matmuls(members: Sequence[_Member], x: Value, fused: Fused) -> None:
 def _contractions(members: Sequence[_Member]) -> tuple[list[Contraction], list[notes.Note]]:
     parts, noted = [], []
     for own in members:
-        recipe = own.choice and own.choice.recipe
+        assert own.choice
+        recipe = own.choice.recipe
         assert recipe
         w, note = noted_weight(own.use.eqn, own.weight, own.decision, recipe)
-        options = own.decision.out_dtype, recipe
+        options = own.choice.dtype, own.decision.out_dtype, recipe
         parts.append(fp8.dense_product(own.use.eqn, 1 - own.use.side, w, *options))
         noted.append(note)
     return parts, noted

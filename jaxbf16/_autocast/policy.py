@@ -1,7 +1,7 @@
 """The dtype in which `autocast` runs each first-order primitive that is no product.
 
 None runs narrower than the program declares. So a 16-bit array in a float32 program is always a
-product's result, or holds only elements of such results.
+product's result, or holds only elements of such results, and constants that 16 bits hold exactly.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from jax import lax
 
 from jaxbf16._autocast import labels, stored
 from jaxbf16._autocast.values import Facts, Leaf, Value, as_declared
-from jaxbf16._core.dtypes import F32, FLOATS, NARROW
-from jaxbf16._distributed.collectives import all_gather, psum
+from jaxbf16._core.dtypes import F32, FLOATS, NARROW, DType
+from jaxbf16._distributed.collectives import all_gather, psum, psum_scatter
 from jaxbf16._runtime.compat import Atom, Eqn
 from jaxbf16._sharding.linear_maps import vary
 from jaxbf16._tracing import primitives
@@ -22,7 +22,11 @@ from jaxbf16._tracing.numbering import Numbering
 from jaxbf16._tracing.rebinding import bind
 
 REPEATING = {"broadcast_in_dim", "tile", "gather"}
-COLLECTIVES = {"psum", "psum_invariant", "all_gather"}
+COLLECTIVES = {"psum", "psum_invariant", "reduce_scatter", "all_gather"}
+# These and their gradients send elements to other devices, and add none up.
+EXCHANGES = {"all_to_all", "ragged_all_to_all", "ppermute", "all_gather_invariant"}
+# Each result holds the numbers of one operand.
+HANDING_ON = {"device_put", "optimization_barrier"}
 COMPUTING = primitives.WIDENING | primitives.ARITHMETIC | primitives.JOINS | primitives.SUMS_ACROSS
 SCALING = {"add", "sub", "mul", "div", "neg"}
 
@@ -42,7 +46,7 @@ def apply(eqn: Eqn, values: Sequence[Value]) -> list[Value]:
     # Weights that are gathered, placed, padded or joined are still weights.
     if name == "all_gather":
         return [values[0].holding(results[0])]
-    if name in ("device_put", "optimization_barrier"):
+    if name in HANDING_ON:
         return list(map(Value.recast, values, results))
     if name in ("stack", "concatenate", "pad"):
         parts = [value.leaf for value in values if not value.is_scalar]
@@ -57,6 +61,10 @@ def _compute(eqn: Eqn, values: Sequence[Value]) -> list[Any]:
     name = eqn.primitive.name
     if name in COLLECTIVES and (moved := _collective(eqn, values)) is not None:
         return moved
+    if name in HANDING_ON:
+        return bind(eqn, list(map(_at_most_declared, values, eqn.invars)))
+    if name in EXCHANGES and (dtype := _narrow_dtype_of(values, eqn)) is not None:
+        return bind(eqn, [value.to(dtype) for value in values])
     if name in primitives.CHOICES:  # Rounding the scores to their declared dtype would make ties.
         return bind(
             eqn, [_at_least_declared(*pair) for pair in zip(values, eqn.invars, strict=True)]
@@ -73,6 +81,25 @@ def _at_least_declared(value: Value, atom: Any) -> Any:
     return value.array if value.dtype == atom.aval.dtype else value.to(F32)
 
 
+def _at_most_declared(value: Value, atom: Any) -> Any:
+    return value.to(atom.aval.dtype) if value.dtype == F32 else value.array
+
+
+def _narrow_dtype_of(values: Sequence[Value], eqn: Eqn) -> DType | None:
+    """The 16-bit dtype that holds every element of a float32 result, if they are these values'."""
+    floats = [value for value in values if value.is_float]
+    dtype = next((value.dtype for value in floats if value.dtype in NARROW), None)
+    if dtype is None or eqn.outvars[0].aval.dtype != F32:
+        return None
+    others = [value.facts.constant for value in floats if value.dtype != dtype]
+    return dtype if all(c is not None and _rounded(c, dtype) == c for c in others) else None
+
+
+def _rounded(constant: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
+        return float(np.dtype(dtype).type(constant))
+
+
 def _computes_in_floats(eqn: Eqn) -> bool:
     return eqn.outvars[0].aval.dtype in FLOATS and eqn.params.get("out_dtype") is None
 
@@ -83,6 +110,9 @@ def _collective(eqn: Eqn, values: Sequence[Value]) -> list[Any] | None:
     axes: Any = params.get("axes", params.get("axis_name"))
     if params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
         return None
+    if eqn.primitive.name == "reduce_scatter":
+        options = {key: params[key] for key in ("scatter_dimension", "tiled")}
+        return [psum_scatter(values[0].array, axes, **options)]
     if eqn.primitive.name != "all_gather":
         return [psum(value.array, axes) for value in values]
     axis, tiled = params["all_gather_dimension"], params["tiled"]
@@ -96,8 +126,7 @@ def _convert(eqn: Eqn, value: Value) -> Value:
     [array] = bind(eqn, [value.to(F32) if dtype == F32 else value.array], new_dtype=dtype)
     if dtype not in FLOATS:
         return Value(array, facts=value.facts._replace(constant=None, cast_from=None))
-    with np.errstate(over="ignore"):  # A mask's constant may become infinite, as it does in JAX.
-        constant = value.facts.constant and float(np.dtype(dtype).type(value.facts.constant))
+    constant = value.facts.constant and _rounded(value.facts.constant, dtype)
     widens = old == np.dtype(bool) or (old in NARROW and new == F32)
     cast_from = value.facts.cast_from if new == old else old if widens else None
     facts = value.facts._replace(constant=constant, cast_from=cast_from)
@@ -161,6 +190,8 @@ def _result_dtype(eqn: Eqn, floats: Sequence[Value]) -> Any:
     name, out = eqn.primitive.name, eqn.outvars[0].aval
     if name in primitives.JOINS and len({value.dtype for value in floats}) == 1:
         return floats[0].dtype  # Nothing is rounded.
+    if name in primitives.JOINS and (exact := _narrow_dtype_of(floats, eqn)) is not None:
+        return exact
     if primitives.squares(eqn) or name in primitives.WIDENING or name in primitives.SUMS_ACROSS:
         return F32
     # A 16-bit program goes on in float32 from where it was widened, unless that was a scalar.

@@ -76,7 +76,7 @@ def product(
     w, note = noted_weight(eqn, values[side], decision, choice.recipe)
     with note.scope():
         if eqn.primitive.name == "dot_general":
-            return Value(fp8.dense_product(eqn, side, w, out_dtype, choice.recipe)(x))
+            return Value(fp8.dense_product(eqn, side, w, x.dtype, out_dtype, choice.recipe)(x))
         return Value(fp8.grouped_product(eqn, x, w, values[2].array, out_dtype, choice.recipe))
 
 
