@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 
 from jaxbf16._checkpoint.folder import find_config, find_tensors, read_json
 from jaxbf16._checkpoint.model_config import unsupported_scheme
 from jaxbf16._checkpoint.scales import Pair, pair_with_scales, read_scales
+from jaxbf16._core.checks import check_sharding
 from jaxbf16._core.dtypes import FP8S
-from jaxbf16._core.quantized import TILE, Quantized
-from jaxbf16._sharding.specs import as_axes, shard_count
+from jaxbf16._core.quantized import TILE, Quantized, sharding_of_scales
 
 
 def load_checkpoint(
@@ -67,22 +67,9 @@ def _check_shardings(shardings: Any, pairs: Mapping[str, Pair]) -> None:
             nearest = difflib.get_close_matches(str(name), pairs, n=1)
             hint = f"; the nearest is {nearest[0]!r}" if nearest else ""
             raise ValueError(f"{what} names {name!r}, which the checkpoint does not have{hint}")
-        if sharding is None:
-            continue
-        if not isinstance(sharding, Sharding):
-            raise TypeError(
-                f"{what}[{name!r}] must be a Sharding, such as NamedSharding(mesh, spec), "
-                f"got {type(sharding).__name__}"
-            )
-        stored = pairs[name].values
-        try:
-            if isinstance(sharding, NamedSharding):
-                sharding.check_compatible_aval(stored.shape)
-            sharding.shard_shape(stored.shape)
-        except ValueError as error:
-            raise ValueError(
-                f"{what} does not fit {stored}, of shape {stored.shape}: {error}"
-            ) from None
+        if sharding is not None:
+            stored = pairs[name].values
+            check_sharding(f"{what}[{name!r}]", sharding, str(stored), stored.shape)
 
 
 def _load(pair: Pair, sharding: Sharding | None) -> jax.Array | Quantized:
@@ -90,8 +77,7 @@ def _load(pair: Pair, sharding: Sharding | None) -> jax.Array | Quantized:
     if pair.scales is None:
         return values
     scales = read_scales(pair.scales)
-    if isinstance(sharding, NamedSharding):
-        sharding = _where_it_divides(sharding, scales.shape)
+    sharding = sharding and sharding_of_scales(sharding, scales.shape)
     return Quantized(values, _place(scales.__getitem__, scales.shape, sharding), TILE)
 
 
@@ -105,9 +91,3 @@ def _place(
             array = jax.make_array_from_callback(shape, sharding, read)
     # Transfers are asynchronous, and each holds its host copy until it ends.
     return jax.block_until_ready(array)
-
-
-def _where_it_divides(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
-    mesh, parts = sharding.mesh.abstract_mesh, zip(sharding.spec, shape, strict=False)
-    entries = (None if size % shard_count(mesh, as_axes(axes)) else axes for axes, size in parts)
-    return sharding.update(spec=PartitionSpec(*entries))

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, Sharding
 
 from jaxbf16._core.dtypes import DType
 
@@ -58,6 +59,22 @@ def product_shape(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int,
     except ValueError:
         raise ValueError(f"{op}: the batch axes must broadcast, {shapes}") from None
     return (*batch, a[-2], b[-2])
+
+
+def check_sharding(what: str, sharding: object, array: str, shape: tuple[int, ...]) -> Sharding:
+    """`array` names what it is to place."""
+    if not isinstance(sharding, Sharding):
+        raise TypeError(
+            f"{what} must be a Sharding, such as NamedSharding(mesh, spec), "
+            f"got {type(sharding).__name__}"
+        )
+    try:
+        if isinstance(sharding, NamedSharding):
+            sharding.check_compatible_aval(shape)
+        sharding.shard_shape(shape)
+    except ValueError as error:
+        raise ValueError(f"{what} does not fit {array}, of shape {shape}: {error}") from None
+    return sharding
 
 
 def check_bool(what: str, value: object) -> bool:

@@ -1,14 +1,16 @@
 """`Quantized`, and the geometry of its blocks."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxbf16._core.checks import check_array, is_int
+from jaxbf16._core.checks import check_array, check_sharding, is_int
 from jaxbf16._core.dtypes import FP8S
 
 Block = tuple[int, int]
@@ -51,6 +53,42 @@ class Quantized:
         if (offered := vars(self).get("_transpose")) is not None:
             return offered
         return Quantized(self.values.mT, self.scales.mT, (self.block[1], self.block[0]))
+
+    def shardings(self, sharding: Sharding) -> "Quantized":
+        """Where its values and its scales go, for `jax.device_put` and `jit`'s shardings.
+
+        The scales follow the values, and are replicated along any axis that they do not divide.
+        Only shapes are read, so this can be a `Quantized` of `jax.ShapeDtypeStruct`s.
+
+        Args:
+            sharding: That of the values.
+
+        Returns:
+            A `Quantized` with the same blocks, whose two leaves are shardings.
+        """
+        what = "Quantized.shardings"
+        if not all(hasattr(leaf, "shape") for leaf in (self.values, self.scales)):
+            raise TypeError(
+                f"{what}: values and scales must be arrays or ShapeDtypeStructs, got "
+                f"{type(self.values).__name__} and {type(self.scales).__name__}"
+            )
+        check_sharding(f"{what}: sharding", sharding, "the values", self.shape)
+        leaves: Any = sharding, sharding_of_scales(sharding, self.scales.shape)
+        return Quantized(leaves[0], leaves[1], self.block)
+
+
+def sharding_of_scales(of_values: Sharding, shape: tuple[int, ...]) -> Sharding:
+    """For scales of that shape: the sharding of their values, on the axes that it divides."""
+    if not isinstance(of_values, NamedSharding):
+        return of_values
+
+    def divides(axes: Any, size: int) -> bool:
+        names = jax.tree.leaves(axes)
+        return size % math.prod(of_values.mesh.shape[name] for name in names) == 0
+
+    parts = zip(of_values.spec, shape, strict=False)
+    entries = (axes if divides(axes, size) else None for axes, size in parts)
+    return of_values.update(spec=PartitionSpec(*entries))
 
 
 def offer_transpose(q: Quantized, transpose: Quantized) -> None:
