@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbf16._core.checks import check_array
 from jaxbf16._core.dtypes import BF16, F32, FLOATS
 from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized
+from jaxbf16._core.symbolic import is_at_most, is_symbolic
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.recipe import (
     DEFAULT_RECIPE,
@@ -183,7 +184,8 @@ class Matmul(Layer):
         mesh = mesh_of(x, w)
         if not (is_partitioned(mesh) or mesh.explicit_axes):
             return True
-        length = x.shape[-2]
+        if is_symbolic(length := x.shape[-2]):
+            return False
         automatic = math.gcd(length, shard_count(mesh, mesh.auto_axes))
         if x.ndim > len(w.shape):
             automatic = min(automatic, MOST_SEQUENCE_SHARDS)
@@ -252,7 +254,7 @@ class Matmul(Layer):
 
 def has_few_tokens(x: jax.Array, w: Weight) -> bool:
     """Whether x has so few tokens that its GEMM quantizes them as it goes."""
-    return math.prod(x.shape[len(w.shape) - 2 : -1]) <= FEW_ROWS
+    return is_at_most(math.prod(x.shape[len(w.shape) - 2 : -1]), FEW_ROWS)
 
 
 def quantize_both_ways(op: Quantize, arrays: Sequence[jax.Array], token_ndim: int) -> list[Operand]:

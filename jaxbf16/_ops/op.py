@@ -19,6 +19,8 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxbf16._core.dtypes import F32, DType, Shaped
+from jaxbf16._core.quantized import BLOCK
+from jaxbf16._core.symbolic import check_not_symbolic, with_stand_in
 from jaxbf16._ops.totals import Totals
 from jaxbf16._runtime.backends import Backend, kernels_serve
 from jaxbf16._runtime.compat import IrValue, LoweringContext, is_for_export
@@ -305,7 +307,11 @@ class Gemm(Op):
 def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:
     results = [jax.ShapeDtypeStruct(*result) for result in op.results(*operands)]
     mesh = mesh_of_types(*operands)
-    specs = Planner(op.signature(), operands, results, mesh).result_types(
+
+    def comparable(arrays: Sequence[Shaped]) -> list[Shaped]:
+        return [ShapedArray(with_stand_in(x.shape, BLOCK * mesh.size), x.dtype) for x in arrays]
+
+    specs = Planner(op.signature(), comparable(operands), comparable(results), mesh).result_types(
         list(map(spec_of, operands)), op.output.spec if isinstance(op, Gemm) else None
     )
     shardings = [NamedSharding(mesh, as_partition_spec(spec)) for spec in op.result_specs(specs)]
@@ -346,6 +352,7 @@ def _lower(
         op = op.for_export()
     if not lowering.spans_devices(ctx) or any(0 in aval.shape for aval in ctx.avals_in):
         return lowering.lower_whole(ctx, functools.partial(_run, op), operands)
+    check_not_symbolic(op.name, *ctx.avals_in, where=" in a program that jit shards")
     return lowering.lower_sharded(
         ctx,
         operands,

@@ -14,6 +14,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxbf16._core.dtypes import is_narrow
+from jaxbf16._core.symbolic import check_not_symbolic
 from jaxbf16._sharding.specs import MeshAxes, Spec, mapped_count, varying_axes
 
 To = Literal["varying", "invarying"]
@@ -56,6 +57,7 @@ def safe_scatter(x: jax.Array, scattered: Spec) -> jax.Array:
 
 def safe_sum(x: jax.Array, axes: MeshAxes, divisor: int = 1) -> jax.Array:
     """The sum over `axes`, divided by `divisor` and then rounded, on every device."""
+    check_not_symbolic("psum" if divisor == 1 else "pmean", x)
     count = mapped_count(axes)
     whole = [i for i, size in enumerate(x.shape) if size % count == 0]
     if not whole:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbf16._core.checks import check_array, check_dtype, check_positive_int, product_shape
 from jaxbf16._core.dtypes import E4M3, FLOATS, NARROW, Shaped
 from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_quantized
+from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
@@ -128,9 +129,9 @@ class BlockwiseGemm(Gemm):
 
 def _ours_is_faster(stacked: Problem) -> bool:
     """Whether our kernel beats cuBLASLt. docs/gemm.md sets out this rule of "auto"."""
-    if not cublaslt.takes_as_it_is(stacked):
-        return True
     a, b, epilogue = stacked.a, stacked.b, stacked.epilogue
+    if is_symbolic(*a.shape, *b.shape) or not cublaslt.takes_as_it_is(stacked):
+        return True
     m, n = a.shape[1], b.shape[1]
     if min(m, n) <= FEW_ROWS and TILE in (a.block, b.block):
         return True

@@ -6,6 +6,7 @@ import jax
 
 from jaxbf16._core.dtypes import F32, FLOATS, DType
 from jaxbf16._core.quantized import COLUMN_MAJOR, ROW_MAJOR, Quantized
+from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, Problem, custom_call, pad_to, padded
 from jaxbf16._ops.quantize import Quantize
 
@@ -37,7 +38,7 @@ def quantize_and_multiply(
 
 
 def check_sizes(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> None:
-    if max(*a, *b) > LONGEST_AXIS:
+    if any(size > LONGEST_AXIS for size in (*a, *b) if not is_symbolic(size)):
         raise ValueError(
             f"{op}: with batch axes folded into rows, no axis may be over {LONGEST_AXIS}, got "
             f"a of shape {a} and b of shape {b}; multiply them in pieces"

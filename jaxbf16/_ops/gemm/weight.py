@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxbf16._core.dtypes import DType, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Quantized
+from jaxbf16._core.symbolic import is_at_most
 from jaxbf16._ops.gemm import sm90
 from jaxbf16._ops.gemm.fp8 import FEW_ROWS, BlockwiseGemm
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
@@ -84,10 +85,10 @@ class WeightGemm(BlockwiseGemm):
         x, values, scales = operands
         batch = values.shape[:-2]
         # Batch axes after w's last real one make more tokens.
-        ndim = max((axis + 1 for axis, size in enumerate(batch) if size > 1), default=0)
+        ndim = max((axis + 1 for axis, size in enumerate(batch) if size != 1), default=0)
         tokens = math.prod(x.shape[ndim:-1])
         one_x_for_each_w = x.shape[:ndim] == batch[:ndim] and scales.shape[:-2] == batch
-        return tokens if one_x_for_each_w and tokens <= FEW_ROWS else None
+        return tokens if one_x_for_each_w and is_at_most(tokens, FEW_ROWS) else None
 
     def _weight(self, operands: Sequence[jax.Array]) -> Quantized:
         """w as `[*batch, N, K]`."""

@@ -1,0 +1,35 @@
+"""Sizes that `jax.export` leaves open until its program is called."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jaxbf16._core.dtypes import Shaped
+
+
+def is_symbolic(*sizes: int) -> bool:
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def is_at_most(size: int, limit: int) -> bool:
+    """A symbolic size counts as large."""
+    return not is_symbolic(size) and size <= limit
+
+
+def with_stand_in(shape: Sequence[int], stand_in: int) -> tuple[int, ...]:
+    """A shape that can be compared, for it has that in place of each symbolic size."""
+    return tuple(stand_in if is_symbolic(size) else size for size in shape)
+
+
+def scan_length(length: int) -> int | None:
+    """As `lax.scan` takes it. A symbolic one it reads from its operands."""
+    return None if is_symbolic(length) else length
+
+
+def check_not_symbolic(op: str, *arrays: Shaped, where: str = "") -> None:
+    for x in arrays:
+        if is_symbolic(*x.shape):
+            raise ValueError(
+                f"{op}: cannot take a symbolic size{where}, got an operand of shape {x.shape}. "
+                "Export one program for each size, or pad the batch to a fixed one."
+            )
