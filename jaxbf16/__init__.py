@@ -2,7 +2,7 @@
 
 import pkgutil as _pkgutil
 
-from jaxbf16 import _pickling
+from jaxbf16 import _exporting, _pickling
 from jaxbf16._autocast.autocast import autocast
 from jaxbf16._autocast.explain import explain
 from jaxbf16._checkpoint.load import load_checkpoint
@@ -80,3 +80,4 @@ __all__ = [
 
 # The optimizer's state is no part of the API, but users store it.
 _pickling.publish([*(globals()[name] for name in __all__), MasterWeightsState])
+_exporting.register_pytrees()

@@ -12,6 +12,7 @@ from jaxbf16._autocast.calls import Runner, Values
 from jaxbf16._autocast.needs import Needs
 from jaxbf16._autocast.values import Value, as_declared, narrowed_like, widened
 from jaxbf16._core.dtypes import F32, DType
+from jaxbf16._core.symbolic import scan_length
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
 from jaxbf16._tracing import rebinding
@@ -43,7 +44,7 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
     carry, parts = as_declared(values[start:stop], carried), {}
     pieces = list(zip(runs, _cut(xs, runs), strict=True))
     for run, piece in reversed(pieces) if params["reverse"] else pieces:
-        length = len(run) if len(runs) > 1 else params["length"]
+        length = len(run) if len(runs) > 1 else scan_length(params["length"])
         stacks = [x.with_leaf(x.leaf and x.leaf.in_scan(run)) for x in piece]
         carry, parts[run] = lax.scan(
             step, carry, stacks, length, params["reverse"], params["unroll"]

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxbf16._core.checks import check_array, check_dtype, check_indices
 from jaxbf16._core.dtypes import BF16, FLOATS
 from jaxbf16._core.quantized import COLUMN, ROW, Block, Quantized
+from jaxbf16._core.symbolic import check_not_symbolic
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.recipe import (
     DEFAULT_RECIPE,
@@ -110,6 +111,7 @@ class RaggedDot(Layer):
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w: Weight, sizes: jax.Array
     ) -> tuple[list[jax.Array], GroupedResiduals]:
+        check_not_symbolic(self.name, x, *jax.tree.leaves(w))
         recipe, (for_dx, for_dw, _) = self.recipe, perturbed
         example_ndim = x.ndim - len(w.shape) + 1
         mesh = mesh_of(x, w)

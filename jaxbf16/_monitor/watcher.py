@@ -16,6 +16,8 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxbf16._autocast.notes import Note
+from jaxbf16._core.quantized import BLOCK
+from jaxbf16._core.symbolic import with_stand_in
 from jaxbf16._layers.layer import Layer, evaluate
 from jaxbf16._monitor import control_flow
 from jaxbf16._monitor.origins import Origin, Place, Step
@@ -126,7 +128,7 @@ class Watcher:
 
         def rank(value: Tagged) -> tuple[int, bool]:
             shape = getattr(jax.typeof(value.array), "shape", ())
-            return math.prod(shape), bool(value.origin and value.origin.path)
+            return math.prod(with_stand_in(shape, BLOCK)), bool(value.origin and value.origin.path)
 
         source = max((v for v in values if any(v.tags.origins)), key=rank, default=None)
         if source is None:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxbf16._core.checks import check_dtype
 from jaxbf16._core.dtypes import F32, FLOATS
 from jaxbf16._core.leaves import Selector, as_predicate, is_array, path_of, words_in
+from jaxbf16._core.symbolic import is_at_most
 from jaxbf16._core.weight_names import is_router, may_be_router
 from jaxbf16._layers.weights import is_quantized
 from jaxbf16._runtime.capabilities import is_supported
@@ -125,12 +126,12 @@ def _needs_precision(keys: Names, classes: Names) -> bool:
 
 
 def _is_weight(keys: Names, leaf: Any) -> bool:
-    long_axes = sum(size > 1 for size in leaf.shape)
+    long_axes = sum(not is_at_most(size, 1) for size in leaf.shape)
     if _name(keys).isdigit():  # It is in a list or a tuple.
         return leaf.ndim > 1
     # A stack of vectors is seldom square, and has fewer axes than a convolution's kernel.
     is_square = len(set(leaf.shape)) == 1 and _name(keys) != "A"  # That one is a recurrence's.
-    is_matrix = leaf.size >= SMALL_TABLE or leaf.ndim > 3 or is_square
+    is_matrix = not is_at_most(leaf.size, SMALL_TABLE - 1) or leaf.ndim > 3 or is_square
     return long_axes > 2 or (long_axes == 2 and is_matrix) or bool(WEIGHT.fullmatch(_name(keys)))
 
 

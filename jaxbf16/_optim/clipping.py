@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jaxbf16._core.dtypes import F32, DType
+from jaxbf16._core.symbolic import is_at_most
 from jaxbf16._distributed.collectives import device_count
 from jaxbf16._sharding.specs import MeshAxes, as_axes, is_partitioned, mesh_of, varying_axes
 
@@ -134,9 +135,10 @@ def _sum_of_squares(arrays: list[jax.Array]) -> jax.Array:
     def partial_sums(x: jax.Array) -> jax.Array:
         if is_partitioned(mesh_of(x)):  # Longer parts could be sharded differently.
             return jnp.sum(x**2)
-        if x.size <= SMALL:
+        if is_at_most(x.size, SMALL):
             return x**2
-        return jnp.sum(x**2, axis=-1 if x.ndim > 1 and x.shape[-1] >= LONG_ROW else None)
+        has_long_rows = x.ndim > 1 and not is_at_most(x.shape[-1], LONG_ROW - 1)
+        return jnp.sum(x**2, axis=-1 if has_long_rows else None)
 
     by_shape: dict[tuple[int, ...], list[jax.Array]] = collections.defaultdict(list)
     for part in map(partial_sums, arrays):

@@ -34,7 +34,7 @@ def test_scales_follow_along_the_axes_that_they_divide(shape, block, spec, of_sc
 
 
 def test_one_device_and_a_kind_of_memory_hold_both_leaves():
-    one = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[3])
+    one = jax.device_put(0, jax.devices("cpu")[3]).sharding
     assert jax.tree.leaves(abstract((8, 8)).shardings(one)) == [one, one]
     on_host = NamedSharding(make_mesh(), P("b"), memory_kind="pinned_host")
     assert abstract((8, 8)).shardings(on_host).scales.memory_kind == "pinned_host"

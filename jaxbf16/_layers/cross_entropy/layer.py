@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array, check_indices
 from jaxbf16._core.dtypes import BF16, F32, FLOATS, DType
+from jaxbf16._core.symbolic import check_not_symbolic
 from jaxbf16._layers.cross_entropy.chunks import ChunkedCrossEntropy
 from jaxbf16._layers.cross_entropy.heads import Needed
 from jaxbf16._layers.layer import Layer
@@ -173,6 +174,7 @@ class CrossEntropy(Layer):
         x: jax.Array,
         w: Weight,
     ) -> tuple[list[jax.Array], Residuals]:
+        check_not_symbolic(self.name, x, *jax.tree.leaves(w))
         dtypes = zip(perturbed[2:], (x, jax.tree.leaves(w)[0]), strict=True)
         needed = Needed(*(_before_scaling(a.dtype) if moves else None for moves, a in dtypes))
         leaves, structure = jax.tree.flatten(w if self.in_fp8 else in_bf16(w))

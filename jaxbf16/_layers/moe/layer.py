@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxbf16._core.checks import check_array, check_indices
 from jaxbf16._core.dtypes import BF16, F32, FLOATS
 from jaxbf16._core.quantized import ROW
+from jaxbf16._core.symbolic import check_not_symbolic
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Kept, Wanted
 from jaxbf16._layers.moe.passes import BackwardPass, ForwardPass
@@ -140,6 +141,7 @@ class Moe(Layer):
         x: jax.Array,
         *matrices: Weight,
     ) -> tuple[list[jax.Array], Residuals | None]:
+        check_not_symbolic(self.name, x, experts, *jax.tree.leaves(matrices))
         recipe, (_, _, for_dx, for_gate, for_up, _) = self.recipe, perturbed
         mesh, (*batch, count, _, _) = mesh_of(x, *matrices), matrices[0].shape
         on_mesh = is_partitioned(mesh)
