@@ -162,7 +162,8 @@ def test_with_sharded_heads_the_one_dx_crosses_devices_once(types, rng):
     specs = (of_w, P("a"), of_y), (of_y, of_w, P("a"))
     results, collectives = run_sharded(both_passes(in_fp8(model)), args, *specs, types)
     check_projections(results, *args)
-    assert [c.size for c in collectives if c.kind == "all-to-all"] == [128 * 128]
+    over_heads = [c for c in collectives if c.devices == 4]  # Each dw is summed over the other two.
+    assert [c.size for c in over_heads if c.kind == "all-to-all"] == [128 * 128]
 
 
 def test_forward_mode_through_one_of_the_products(rng):
