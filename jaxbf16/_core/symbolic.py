@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jaxbf16._core.dtypes import Shaped
 
@@ -33,3 +34,9 @@ def check_not_symbolic(op: str, *arrays: Shaped, where: str = "") -> None:
                 f"{op}: cannot take a symbolic size{where}, got an operand of shape {x.shape}. "
                 "Export one program for each size, or pad the batch to a fixed one."
             )
+
+
+def check_not_symbolic_on(mesh: AbstractMesh, op: str, *arrays: Shaped) -> None:
+    """JAX would export a `shard_map` of such sizes, but calling it fails, and can crash."""
+    if mesh.size > 1 or mesh.manual_axes:
+        check_not_symbolic(op, *arrays, where=" on a mesh")

@@ -10,6 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxbf16._core.checks import check_array, is_int
 from jaxbf16._core.quantized import BLOCK, Quantized, check_quantized
+from jaxbf16._core.symbolic import check_not_symbolic_on
 from jaxbf16._layers.weights import Prequantized, check_prequantized, is_quantized
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.config import bf16_sums_allowed
@@ -65,6 +66,7 @@ def psum_scatter(
     """
     axes = as_axes(axis_name)
     count = device_count("psum_scatter", axes)
+    check_sendable("psum_scatter", x)
 
     def scatter(leaf: Any) -> jax.Array:
         leaf = check_array("psum_scatter: x", leaf)
@@ -105,6 +107,7 @@ def all_gather(
     """
     axes = as_axes(axis_name)
     count = device_count("all_gather", axes)
+    check_sendable("all_gather", x)
     if to not in ("varying", "invarying"):
         raise ValueError(f"all_gather: to must be 'varying' or 'invarying', got {to!r}")
 
@@ -134,6 +137,11 @@ def device_count(op: str, axes: MeshAxes, argument: str = "axis_name") -> int:
         raise ValueError(
             f"{op}: {argument} must name axes of an enclosing shard_map, pmap or vmap, got {axes}"
         ) from None
+
+
+def check_sendable(op: str, x: object) -> None:
+    arrays = [leaf for leaf in jax.tree.leaves(x) if isinstance(leaf, jax.Array)]
+    check_not_symbolic_on(jax.sharding.get_abstract_mesh(), op, *arrays)
 
 
 def on_mesh(axes: MeshAxes) -> bool:
@@ -167,6 +175,7 @@ def _safely(
 def _sum(op: str, x: Tree, axis_name: AxisName, plain: Callable[[Any, MeshAxes], Any]) -> Tree:
     axes = as_axes(axis_name)
     device_count(op, axes)
+    check_sendable(op, x)
 
     def ours(leaf: jax.Array) -> jax.Array:
         return Sum(axes, invariant=tracks_variance(axes), mean=plain is lax.pmean)(leaf)

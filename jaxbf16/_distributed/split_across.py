@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbf16._core.quantized import Quantized
-from jaxbf16._distributed.collectives import device_count, on_mesh
+from jaxbf16._distributed.collectives import check_sendable, device_count, on_mesh
 from jaxbf16._ops.split import Splittable, check_splittable, split
 from jaxbf16._sharding.linear_maps import Slice
 from jaxbf16._sharding.specs import AxisName, as_axes, tracks_variance, varying_axes
@@ -25,6 +25,7 @@ def split_across(x: Splittable, axis_name: AxisName) -> Splittable:
     """
     axes = as_axes(axis_name)
     count = device_count("split_across", axes)
+    check_sendable("split_across", x)
     x = check_splittable("split_across", x, count)
     differentiable = not isinstance(x, Quantized) and jnp.issubdtype(x.dtype, jnp.inexact)
     if (

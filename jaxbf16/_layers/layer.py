@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from jax.tree_util import PyTreeDef
 
 from jaxbf16._core.dtypes import F32, FP8S, NARROW
+from jaxbf16._core.symbolic import check_not_symbolic_on
 from jaxbf16._layers.linearization import Linearization
 from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import Weight, first_order_only, marked
@@ -27,7 +28,7 @@ from jaxbf16._ops.op import Gemm, Output, Tangent, layer_scope
 from jaxbf16._runtime.compat import AxisData
 from jaxbf16._runtime.config import monitoring
 from jaxbf16._sharding.linear_maps import vary_together
-from jaxbf16._sharding.specs import spec_of
+from jaxbf16._sharding.specs import mesh_of, spec_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Layer(abc.ABC):
 
     def __call__(self, *operands: Weight) -> list[jax.Array]:
         leaves, structure = jax.tree.flatten(tuple(map(marked, operands)))
+        check_not_symbolic_on(mesh_of(leaves), self.name, *leaves)
         first_leaves = _first_leaves(structure)
         leaves = [
             leaf if i in first_leaves and _has_gradient(leaf) else lax.stop_gradient(leaf)

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._core.quantized import BLOCK
-from jaxbf16._core.symbolic import check_not_symbolic, with_stand_in
+from jaxbf16._core.symbolic import check_not_symbolic, check_not_symbolic_on, with_stand_in
 from jaxbf16._ops.totals import Totals
 from jaxbf16._runtime.backends import Backend, kernels_serve
 from jaxbf16._runtime.compat import IrValue, LoweringContext, is_for_export
@@ -307,6 +307,7 @@ class Gemm(Op):
 def _abstract_eval(*operands: ShapedArray, op: Op) -> list[ShapedArray]:
     results = [jax.ShapeDtypeStruct(*result) for result in op.results(*operands)]
     mesh = mesh_of_types(*operands)
+    check_not_symbolic_on(mesh, op.name, *operands)
 
     def comparable(arrays: Sequence[Shaped]) -> list[Shaped]:
         return [ShapedArray(with_stand_in(x.shape, BLOCK * mesh.size), x.dtype) for x in arrays]
@@ -352,7 +353,7 @@ def _lower(
         op = op.for_export()
     if not lowering.spans_devices(ctx) or any(0 in aval.shape for aval in ctx.avals_in):
         return lowering.lower_whole(ctx, functools.partial(_run, op), operands)
-    check_not_symbolic(op.name, *ctx.avals_in, where=" in a program that jit shards")
+    check_not_symbolic(op.name, *ctx.avals_in, where=" on a mesh")
     return lowering.lower_sharded(
         ctx,
         operands,

@@ -57,7 +57,7 @@ def safe_scatter(x: jax.Array, scattered: Spec) -> jax.Array:
 
 def safe_sum(x: jax.Array, axes: MeshAxes, divisor: int = 1) -> jax.Array:
     """The sum over `axes`, divided by `divisor` and then rounded, on every device."""
-    check_not_symbolic("psum" if divisor == 1 else "pmean", x)
+    check_not_symbolic("psum", x)  # No padding would make it a known multiple.
     count = mapped_count(axes)
     whole = [i for i, size in enumerate(x.shape) if size % count == 0]
     if not whole:

@@ -182,19 +182,25 @@ def test_what_cannot_take_a_symbolic_batch_says_so():
         ("moe", jax.vmap(lambda x: jaxbf16.moe(x, w, w, w, sizes, x[:2]))),
         ("linear_cross_entropy", lambda x: jaxbf16.linear_cross_entropy(x, w[0], indices(x)[:, 0])),
     ]
-    summed = jax.shard_map(
-        lambda x: jaxbf16.psum(x.astype(BF16), "b"),
-        mesh=make_mesh(),
-        in_specs=P(None, "b"),
-        out_specs=P(),
-    )
-    for op, fn in [*cases, ("psum", summed)]:
+    for op, fn in cases:
         with pytest.raises(ValueError, match=rf"{op}: cannot take a symbolic size, got .*\(b, "):
             exported(fn, symbolic("b, 128"))
     with pytest.raises(ValueError, match="Prequantized can be serialized with symbolic leading"):
         exported(prequantize, symbolic("b, 128"))
-    sharded = symbolic("2 * b, 128").update(sharding=NamedSharding(make_mesh(), P("a")))
-    with pytest.raises(
-        ValueError, match="cannot take a symbolic size in a program that jit shards"
-    ):
-        exported(lambda x: matmul(x, w[0]), sharded)
+
+
+@pytest.mark.parametrize(
+    "op", ["psum", "pmean", "psum_scatter", "all_gather", "split_across", "quantize", "matmul"]
+)
+def test_a_symbolic_batch_in_shard_map_is_refused(op):
+    others = {"quantize": [], "matmul": [np.zeros((128, 8), F32)]}.get(op, ["b"])
+    specs = {"in_specs": P(None, "b"), "out_specs": P(None, "b")}
+    fn = jax.shard_map(lambda x: getattr(jaxbf16, op)(x, *others), mesh=make_mesh(), **specs)
+    with pytest.raises(ValueError, match=f"^{op}: cannot take a symbolic size on a mesh"):
+        exported(fn, symbolic("b, 512", BF16))
+
+
+def test_a_symbolic_batch_that_jit_shards_is_refused():
+    fn = jax.jit(quantize, in_shardings=NamedSharding(make_mesh(), P("a")))
+    with pytest.raises(ValueError, match=r"^quantize: cannot take a symbolic size on a mesh"):
+        export.export(fn)(symbolic("2 * b, 128"))
