@@ -46,8 +46,7 @@ def dot_general(
 ) -> jax.Array:
     """`lax.dot_general` in blockwise FP8, with `rhs` as the weight. Fits Flax's `dot_general=`.
 
-    Several contracted or free axes are flattened before they are put in blocks, the contracted ones
-    in the order that `lhs` has them.
+    Several contracted or free axes are flattened before they are put in blocks.
 
     Args:
         lhs: The activation, in bfloat16, float16 or float32.
@@ -180,10 +179,7 @@ def _sort_axes(
     for part, of_x, of_w in ("batch", x_batch, w_batch), ("contracted", x_contracted, w_contracted):
         if [x_shape[i] for i in of_x] != [w_shape[i] for i in of_w]:
             raise ValueError(f"{op}: the {part} axes must have the same sizes, {given}")
-    # `jnp.einsum` lists them by the alphabet, which could make a block of one element of each head.
-    pairs = sorted(zip(x_contracted, w_contracted, strict=True))
-    of_x, of_w = ([pair[side] for pair in pairs] for side in (0, 1))
-    return axes[0]._replace(contracted=of_x), axes[1]._replace(contracted=of_w)
+    return axes
 
 
 def _each(axes: Sequence[int]) -> list[Group]:
@@ -212,7 +208,7 @@ def _grouped_spec(spec: Spec, shape: Sequence[int], groups: Sequence[Group]) -> 
 def _regroup(x: jax.Array, groups: Sequence[Group], may_be_sharded: bool) -> jax.Array:
     """Flattens each group into one axis."""
     majors = [_major(group, x.shape) for group in groups]
-    minors = tuple(size > 1 and axis not in majors for axis, size in enumerate(x.shape))
+    minors = tuple(size != 1 and axis not in majors for axis, size in enumerate(x.shape))
     if may_be_sharded and any(minors):
         [x] = Gathered("xla", minors)(x)
     spec = _grouped_spec(spec_of(jax.typeof(x)), x.shape, groups)

@@ -6,17 +6,14 @@ from typing import Self
 
 import jax
 
-from jaxbf16._core.dtypes import F32, Shaped
+from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
 from jaxbf16._sharding.folds import Folds, fold, unfold
 from jaxbf16._sharding.plan import Plan, Signature
 
 
 def folded(gemm: Gemm, folds: Folds) -> Gemm:
-    if not folds:
-        return gemm
-    local = dataclasses.replace(gemm, output=Output(gemm.output.dtype))
-    return FoldedGemm(gemm.backend, gemm.output, local, folds)
+    return FoldedGemm(gemm.backend, gemm.output, gemm, folds) if folds else gemm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +32,7 @@ class FoldedGemm(Gemm, Composite):
         return self.gemm.signature()
 
     def results(self, *operands: Shaped) -> list[Result]:
-        [(shape, dtype)] = self.gemm.results(*operands)
+        [(shape, dtype)] = self._giving(self.output.dtype).results(*operands)
         sizes = enumerate(shape, -len(shape))
         return [Result(tuple(1 if i in self._contracted else size for i, size in sizes), dtype)]
 
@@ -45,7 +42,7 @@ class FoldedGemm(Gemm, Composite):
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
         signature, [result] = self.signature(), self.results(*operands)
         pairs = zip(operands, signature.operands, strict=True)
-        [y] = self.gemm(*(fold(x, labels, self.folds) for x, labels in pairs))
+        [y] = self._giving(self.output.dtype)(*(fold(x, labels, self.folds) for x, labels in pairs))
         return [unfold(y, result.shape, signature.results[0], self.folds)]
 
     def on_platform(self, platform: str) -> Self:
@@ -56,9 +53,13 @@ class FoldedGemm(Gemm, Composite):
             return super().run_on_shards(plan, *operands)
         # Windows may end in partial blocks, so here the folds stay a batch.
         dtype = self.output.dtype
-        batched = dataclasses.replace(self.gemm, output=Output(F32 if self._contracted else dtype))
+        batched = self._giving(F32 if self._contracted else dtype)
         [terms] = batched.run_on_shards(plan._replace(reduced=()), *operands)
         return [self.summed(plan, terms.sum(self._contracted, keepdims=True).astype(dtype))]
+
+    def _giving(self, dtype: DType) -> Gemm:
+        """The GEMM that one device runs."""
+        return dataclasses.replace(self.gemm, output=Output(dtype))
 
     @property
     def _contracted(self) -> list[int]:
