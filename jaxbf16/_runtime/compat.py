@@ -7,6 +7,7 @@ same call without either limit.
 
 import dataclasses
 import functools
+import itertools
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -104,9 +105,7 @@ def partitioned_call(
     of_operands, of_results = (tuple(rules.ArrayMapping(*f) for f in part) for part in factors)
     rule = rules.SdyShardingRule(of_operands, of_results, reduction_factors=(*reduction_factors,))
     attributes = {
-        "sdy.sharding_rule": rules.sdy_sharding_rule_to_mlir(
-            rule, [operand.type for operand in operands], result_types
-        ),
+        "sdy.sharding_rule": rules.sdy_sharding_rule_to_mlir(rule, *_at_full_size(ctx, factors)),
         # One of JAX's flags drops `backend_config` from the cache key, so the key stands here too.
         "mhlo.frontend_attributes": ir.DictAttr.get({"jaxbf16": ir.StringAttr.get(key)}),
     }
@@ -117,6 +116,23 @@ def partitioned_call(
         backend_config=key,
         extra_attributes=attributes,
     ).results
+
+
+def _at_full_size(ctx: LoweringContext, factors: Sequence[Sequence[Sequence[str]]]) -> list[Any]:
+    """The types of operands and of results, with each factor at its largest size.
+
+    Where two operands claim one mesh axis, Shardy follows the larger. JAX would measure a factor by
+    its scales, and so make a weight seem far smaller than it is.
+    """
+    sizes: dict[str, int] = {}
+    avals = (*ctx.avals_in, *ctx.avals_out)
+    for names, aval in zip(itertools.chain(*factors), avals, strict=True):
+        for name, size in zip(names, aval.shape, strict=True):
+            sizes[name] = max(size, sizes.get(name, 0))
+    return [
+        [ir.RankedTensorType.get([sizes[name] for name in own], ir.F32Type.get()) for own in part]
+        for part in factors
+    ]
 
 
 def is_in_partitioner(ctx: LoweringContext) -> bool:
