@@ -1,21 +1,28 @@
 """Every use of JAX's private modules, and what differs between its versions. Tests pin each.
 
 `jax.experimental.custom_partitioning` names its callback by an address, which defeats the
-compilation cache, and it needs concrete devices on one mesh. `partitioned_call` emits the
-same call without either limit.
+compilation cache, it needs concrete devices on one mesh, and it traces and lowers again for each
+of many equal calls. `partitioned_call` emits such a call without those limits.
 """
 
 import dataclasses
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NoReturn, Protocol, TypeAlias
 
 import jax
 from jax import lax
-from jax._src import core, custom_partitioning, custom_partitioning_sharding_rule, source_info_util
+from jax._src import (
+    core,
+    custom_partitioning,
+    custom_partitioning_sharding_rule,
+    source_info_util,
+    xla_bridge,
+)
 from jax._src.interpreters import mlir
 from jax._src.interpreters.batching import AxisData as AxisData
+from jax._src.lib import xla_client
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
@@ -27,6 +34,9 @@ ModuleContext: TypeAlias = mlir.ModuleContext
 Partition = Callable[[Sequence[HloSharding], Sequence[HloSharding]], tuple[Any, ...]]
 
 constrain_to_type = mlir.lower_with_sharding_in_types
+
+# For `jit`. From JAX 0.11 on, True leaves the call in the traced program until that is lowered.
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 class LoweringContext(Protocol):
@@ -45,7 +55,7 @@ def is_for_export(ctx: LoweringContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Callback:
     """What JAX's partitioner hook reads."""
 
@@ -73,6 +83,41 @@ class _Callback:
 # JAX holds callbacks weakly, and a program can be compiled at any time after it is lowered.
 _callbacks: dict[str, _Callback] = {}
 
+PARTITIONED_CALL = "PartitionedByJaxbf16"
+
+
+def _partition(
+    shapes: list[Any], shardings: list[HloSharding], shape: Any, sharding: HloSharding, key: bytes
+) -> Any:
+    """XLA asks this for each call's local program, and for the shardings at which that runs."""
+    return _partition_once(
+        _callbacks[key.decode()], (*shapes,), (*shardings,), shape, sharding, key
+    )
+
+
+# Each lowering makes its own callbacks, so no answer passes to a later program.
+@functools.lru_cache(maxsize=1024)
+def _partition_once(callback: _Callback, *arguments: Any) -> Any:
+    return custom_partitioning._custom_partitioning_partition(*arguments)
+
+
+def _left_to_shardy(*arguments: Any) -> NoReturn:
+    raise ValueError("jaxbf16 shards with Shardy, but XLA has fallen back to GSPMD")
+
+
+@functools.cache
+def _register_partitioner() -> None:
+    register = functools.partial(
+        xla_client.register_custom_call_partitioner,
+        name=PARTITIONED_CALL,
+        partition=_partition,
+        prop_user_sharding=_left_to_shardy,
+        infer_sharding_from_operands=_left_to_shardy,
+        can_side_effecting_have_replicated_sharding=True,
+    )
+    register()
+    xla_bridge.register_plugin_callbacks(register)
+
 
 def partitioned_call(
     ctx: LoweringContext,
@@ -89,10 +134,12 @@ def partitioned_call(
         key: Says all that decides that program, beside the operands' types and shardings.
         factors: A name for each axis of each operand, and of each result, for propagation.
         partition: Takes the shardings of operands and results that XLA proposes. Returns a mesh,
-            the function of local arrays, and lists of the results' and operands' shardings.
+            the function of local arrays, and lists of the results' and operands' shardings. It is
+            asked once for all the calls of a program that have the same key and shardings.
     """
     if not jax.config.values["jax_use_shardy_partitioner"]:
         raise ValueError("jaxbf16 shards with Shardy; leave jax_use_shardy_partitioner on")
+    _register_partitioner()
     module = ctx.module_context
     trees = (jax.tree.structure([0] * len(avals)) for avals in (ctx.avals_in, ctx.avals_out))
     target = types.SimpleNamespace(platforms=module.platforms, backend=module.backend)
@@ -103,19 +150,15 @@ def partitioned_call(
     rules = custom_partitioning_sharding_rule
     of_operands, of_results = (tuple(rules.ArrayMapping(*f) for f in part) for part in factors)
     rule = rules.SdyShardingRule(of_operands, of_results, reduction_factors=(*reduction_factors,))
-    attributes = {
-        "sdy.sharding_rule": rules.sdy_sharding_rule_to_mlir(
-            rule, [operand.type for operand in operands], result_types
-        ),
-        # One of JAX's flags drops `backend_config` from the cache key, so the key stands here too.
-        "mhlo.frontend_attributes": ir.DictAttr.get({"jaxbf16": ir.StringAttr.get(key)}),
-    }
+    types_in = [operand.type for operand in operands]
     return mlir.custom_call(
-        custom_partitioning._CUSTOM_PARTITIONING_CALL_NAME,
+        PARTITIONED_CALL,
         result_types=result_types,
         operands=operands,
         backend_config=key,
-        extra_attributes=attributes,
+        extra_attributes={
+            "sdy.sharding_rule": rules.sdy_sharding_rule_to_mlir(rule, types_in, result_types)
+        },
     ).results
 
 

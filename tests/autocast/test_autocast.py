@@ -354,8 +354,7 @@ def test_dots_saveable_still_sees_products_on_a_mesh():
     )
     x = jax.device_put(np.ones((8, 8), F32), sharding)
     assert (
-        jax.jit(value_and_pullback(fn)).lower(x, x, x).as_text().count("@CustomSPMDPartitioning")
-        == 3
+        jax.jit(value_and_pullback(fn)).lower(x, x, x).as_text().count("@PartitionedByJaxbf16") == 3
     )
 
 
