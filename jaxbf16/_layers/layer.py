@@ -22,6 +22,7 @@ from jax.tree_util import PyTreeDef
 from jaxbf16._core.dtypes import F32, FP8S, NARROW
 from jaxbf16._layers.linearization import Linearization
 from jaxbf16._layers.recipe import Recipe
+from jaxbf16._layers.traced_once import traced_once
 from jaxbf16._layers.weights import Weight, first_order_only, marked
 from jaxbf16._ops.op import Gemm, Output, Tangent, layer_scope
 from jaxbf16._runtime.compat import AxisData
@@ -144,7 +145,15 @@ def saveable(primitive: Primitive, *avals: ShapedArray, **params: Any) -> bool:
 def evaluate(*leaves: jax.Array, layer: Layer, structure: PyTreeDef) -> list[jax.Array]:
     """The forward pass of a layer's primitive, where no gradient is needed."""
     operands = structure.unflatten(leaves)
-    return layer.forward([False] * len(operands), *operands)[0]
+    return _forward((layer, (False,) * len(operands)), operands)[0]
+
+
+@traced_once
+def _forward(
+    static: tuple[Layer, tuple[bool, ...]], operands: Sequence[Weight]
+) -> tuple[list[jax.Array], Any]:
+    layer, perturbed = static
+    return layer.forward(perturbed, *operands)
 
 
 def _first_leaves(structure: PyTreeDef) -> list[int]:
@@ -248,7 +257,7 @@ def _jvp(
 
     operands = [first_order_only(layer.name, x) for x in structure.unflatten(primals)]
     with layer_scope(layer.name):
-        results, residuals = layer.forward(perturbed, *operands)
+        results, residuals = _forward((layer, tuple(perturbed)), operands)
     result_types = tuple(jax.typeof(y).to_tangent_aval() for y in results)
 
     watched = [i for i in layer.weight_positions if perturbed[i] and monitoring.value]

@@ -18,6 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.tree_util import PyTreeDef
 
+from jaxbf16._layers.traced_once import traced_once
 from jaxbf16._ops.op import Tangent, layer_scope, no_second_derivative
 
 
@@ -70,6 +71,12 @@ def _evaluate(*operands: jax.Array, of: Linearization) -> list[jax.Array]:
     return of.layer.jvp(residuals, tangents, of.types)
 
 
+@traced_once
+def _backward(of: Linearization, arrays: tuple[Any, Any]) -> Sequence[jax.Array | None]:
+    residuals, cotangents = arrays
+    return of.layer.backward(residuals, cotangents, of.types)
+
+
 def _transpose(
     cotangents: Sequence[Tangent], *operands: Any, of: Linearization
 ) -> list[jax.Array | None]:
@@ -83,7 +90,7 @@ def _transpose(
             else jnp.asarray(ad.instantiate_zeros(dy))
             for dy in cotangents
         ]
-        gradients = list(of.layer.backward(residuals, dys, of.types))
+        gradients = list(_backward(of, (residuals, dys)))
         for i, anchor in anchors.items():
             gradients[i], _ = lax.optimization_barrier((gradients[i], anchor))
     pairs = zip(moving, itertools.compress(gradients, of.perturbed), strict=True)
