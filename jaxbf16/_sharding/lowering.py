@@ -26,8 +26,7 @@ Local = Callable[..., Sequence[jax.Array]]
 def lower_whole(ctx: LoweringContext, fn: Local, operands: Sequence[IrValue]) -> Sequence[IrValue]:
     """Lowers `fn` on arrays that it sees whole, whatever their types say of meshes."""
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        plain = [ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-        return mlir.lower_fun(fn)(ctx.replace(avals_in=plain), *operands)
+        return mlir.lower_fun(fn)(ctx.replace(avals_in=_plain(ctx.avals_in)), *operands)
 
 
 def platform_of(ctx: LoweringContext) -> str:
@@ -65,17 +64,13 @@ def lower_sharded(
     platform = platform_of(ctx)
     warned = _warned_in(ctx.module_context)
 
-    # On a CPU, XLA widens the narrow floats that it moves for us, unless they are integers. Wider
-    # operands stay as they are: packed anew for each op, one array would be gathered for each.
-    def pack(widest: int, *arrays: jax.Array) -> list[jax.Array]:
-        return [
-            sums.as_bits(x) if platform == "cpu" and x.itemsize <= widest else x for x in arrays
-        ]
+    # On a CPU, XLA widens the narrow floats that it moves for us, unless they are integers. Operands
+    # stay as they are: packed anew for each op that reads it, one array would be gathered for each.
+    def pack(*results: jax.Array) -> list[jax.Array]:
+        return [sums.as_bits(y) if platform == "cpu" else y for y in results]
 
-    pack_operands, pack_results = functools.partial(pack, 1), functools.partial(pack, 2)
-
-    def unpack(avals: Sequence[ShapedArray], *arrays: jax.Array) -> list[jax.Array]:
-        return [x.view(aval.dtype) for x, aval in zip(arrays, avals, strict=True)]
+    def unpack(*results: jax.Array) -> list[jax.Array]:
+        return [y.view(aval.dtype) for y, aval in zip(results, avals_out, strict=True)]
 
     def partition(
         of_operands: Sequence[HloSharding], of_results: Sequence[HloSharding]
@@ -92,7 +87,7 @@ def lower_sharded(
 
         def body(*shards: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(NO_MESH):
-                return pack_results(*on_shards(plan)(*unpack(avals_in, *shards)))
+                return pack(*on_shards(plan)(*shards))
 
         results, operands = (
             [NamedSharding(mesh, as_partition_spec(spec)) for spec in specs]
@@ -100,28 +95,26 @@ def lower_sharded(
         )
         return whole or mesh, body, results, operands
 
-    def packed(how: Local, avals: Sequence[ShapedArray]) -> list[Any]:
-        with jax.sharding.use_abstract_mesh(NO_MESH):
-            return jax.make_jaxpr(how)(*(ShapedArray(a.shape, a.dtype) for a in avals)).out_avals
-
     planner = Planner(signature, avals_in, avals_out, known)
     identity = description, avals_in, avals_out, known, whole, devices, platform, _source_digest()
-    inner = ctx.replace(
-        avals_in=packed(pack_operands, avals_in), avals_out=packed(pack_results, avals_out)
-    )
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        packed = jax.make_jaxpr(pack)(*_plain(avals_out)).out_avals
     results = compat.partitioned_call(
-        inner,
-        lower_whole(ctx, pack_operands, operands),
+        ctx.replace(avals_in=_plain(avals_in), avals_out=packed),
+        operands,
         key=hashlib.sha256(repr(identity).encode()).hexdigest(),
         factors=(_factors("in", planner.operands), _factors("out", planner.results)),
         reduction_factors=planner.contracted,
         partition=partition,
     )
-    unpacking = functools.partial(unpack, avals_out)
-    results = lower_whole(ctx.replace(avals_in=inner.avals_out), unpacking, results)
+    results = lower_whole(ctx.replace(avals_in=packed), unpack, results)
     return [
         compat.constrain_to_type(ctx, y, aval) for y, aval in zip(results, avals_out, strict=True)
     ]
+
+
+def _plain(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+    return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
 
 def _without_manual_axes(context: mlir.SPMDAxisContext) -> AbstractMesh:

@@ -216,11 +216,7 @@ class Planner:
     def _largest_first(self, operands: Sequence[Proposal], results: Sequence[Proposal]) -> Plan:
         proposed = [*sorted(operands, key=lambda p: -math.prod(p[0].shape)), *results]
         claims = [pair for t, spec in proposed for pair in zip(t.labels, spec, strict=True)]
-
-        def rank(claim: tuple[str | None, MeshAxes]) -> tuple[bool, bool]:
-            return claim[0] != self.signature.stationary, self._cut(*claim) is not None
-
-        for label, axes in sorted(claims, key=rank):
+        for label, axes in sorted(claims, key=lambda claim: claim[0] != self.signature.stationary):
             self._take(label, axes)
         return Plan(list(map(self._spec, self.operands)), list(map(self._spec, self.results)))
 

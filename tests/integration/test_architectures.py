@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 import sweep
-from architectures import MESH_AXES, Layout, deepseek, fused_llama, gemma, llama, qwen
+from architectures import MESH_AXES, MODELS, Layout, deepseek, fused_llama, gemma, llama, qwen
 from case import forward_and_backward
 from jax.sharding import AxisType
 from reference import F32, assert_close
@@ -76,3 +76,25 @@ def test_the_sweep_counts_a_fully_sharded_layer():
     assert wide == (6 * sweep.SEQUENCE * elements, 4 * elements * 7 / 8, 0)
     assert (ours.flops, ours.warnings) == (wide.flops, 0)
     assert ours.bytes < 0.76 * wide.bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "axis_type", "sequence", "most_flops"),
+    [
+        # Both gates outweigh x, though their scales do not. Two products read one gather of x.
+        ("Gemma-2-9B", (1, 1, 1, 8), AxisType.Auto, True, 1),
+        # Shards of 192 are padded to two blocks, but the tokens travel, and not the experts.
+        ("Qwen3-30B-A3B", (2, 1, 1, 4), AxisType.Auto, True, 1.25),
+        # The backward pass's gate and up are the forward's.
+        ("Qwen3-30B-A3B", (1, 1, 8, 1), AxisType.Explicit, False, 1),
+    ],
+)
+def test_real_layers_send_no_more_than_bf16(name, sizes, axis_type, sequence, most_flops):
+    layout = layout_of(MODELS[name], sizes, axis_type, sequence)
+    in_bf16 = sweep.in_shard_map(layout, sweep.mixture_in_bf16, lambda w: w)
+    with sweep.one_matrix_for_each_row():
+        wide = sweep.cost(layout, sweep.layer(layout, in_bf16, None))
+        ours = sweep.cost(layout, sweep.layer(layout, moe, Recipe()))
+    assert ours.flops <= most_flops * wide.flops
+    assert ours.bytes <= 1.03 * wide.bytes
+    assert ours.warnings == 0

@@ -9,7 +9,6 @@ import jax
 
 from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Quantized
-from jaxbf16._layers.moe.operands import typed
 from jaxbf16._layers.moe.plain import DW_OPERANDS, DX_OPERANDS
 from jaxbf16._layers.recipe import quantizer
 from jaxbf16._layers.weights import GemmWeight
@@ -61,7 +60,7 @@ def _stored(op: "Pass", leaves: Sequence[jax.Array], name: str, positions: Any) 
     def quantized() -> Quantized:
         if isinstance(positions, GemmWeight):
             return Quantized(leaves[values].view(positions.dtype), leaves[scales], TILE)
-        return Quantized(typed(leaves[values], op.recipe), leaves[scales], ROW)
+        return Quantized(leaves[values], leaves[scales], ROW)
 
     return stored_factor(name, scales, op.backend, quantized)
 

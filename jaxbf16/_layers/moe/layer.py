@@ -35,7 +35,6 @@ from jaxbf16._sharding.specs import (
     tracks_variance,
     with_spec,
 )
-from jaxbf16._sharding.sums import as_bits
 
 
 def moe(
@@ -151,22 +150,22 @@ class Moe(Layer):
         )
         is_few = not (any(perturbed) or self.axes) and _are_few(experts.shape[len(batch) :], count)
         rows = x if is_few else in_fp8(x, recipe)
-        if on_mesh and not is_few:
-            rows = jax.tree.map(as_bits, rows)
         inputs = Inputs(self._from_all(rows, len(batch)), gate, up)
         experts, weights = self._from_all((experts, weights), len(batch))
         if self.axes:
             experts -= lax.axis_index(self.axes) * count
         numbers = lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), len(batch) + 1)
 
-        # Under expert parallelism that XLA arranges, the backward pass makes the products again.
+        # Under expert parallelism that XLA arranges, the products are no residuals.
         of_experts = (spec_of(jax.typeof(w.q.values))[-3] for w in (gate, up, down))
         is_parallel = on_mesh and any(shard_count(mesh, axes) > 1 for axes in of_experts)
         may_be_parallel = shard_count(mesh, mesh.auto_axes) > 1
         fields = 1 + may_be_parallel if any(perturbed) and not is_parallel else 0
         leaves, structure = jax.tree.flatten(Forward(experts, weights, inputs, down, numbers))
         token_ndim = experts.ndim - len(batch) - 1
-        op = ForwardPass(recipe.backend, self.output, recipe, structure, token_ndim, fields)
+        op = ForwardPass(
+            recipe.backend, self.output, recipe, structure, token_ndim, fields, any(perturbed)
+        )
         with weights_scope(0, 1, 2):
             y, *kept = op(*leaves)
         y = self._to_owners(y, len(batch))

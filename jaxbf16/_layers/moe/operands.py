@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxbf16._core.dtypes import DType
 from jaxbf16._core.quantized import Quantized
-from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import GemmWeight
 
 
@@ -76,8 +74,3 @@ class Wanted(NamedTuple):
     def dws(self) -> dict[int, DType]:
         """By the weight's position among the three."""
         return {i: dtype for i, dtype in enumerate(self[2:]) if dtype is not None}
-
-
-def typed(of_tokens: jax.Array, recipe: Recipe) -> jax.Array:
-    """On a mesh, x comes as its bits, so that XLA gathers one array for both passes."""
-    return of_tokens.view(recipe.forward_dtype) if of_tokens.dtype == jnp.uint8 else of_tokens

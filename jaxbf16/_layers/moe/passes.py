@@ -17,7 +17,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxbf16._core.dtypes import Shaped
 from jaxbf16._layers.moe import factors, sm90
-from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Kept, Wanted, typed
+from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Kept, Wanted
 from jaxbf16._layers.moe.plain import PlainExperts
 from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import GemmWeight
@@ -108,9 +108,7 @@ class Pass(Gemm, Composite):
         """`one` gets operands with one token axis, and experts that count from this shard's."""
 
         def flattened(x: jax.Array, labels: Labels) -> jax.Array:
-            if labels[0] != "token0":
-                return x
-            return typed(x, self.recipe).reshape(-1, *x.shape[self.token_ndim :])
+            return x.reshape(-1, *x.shape[self.token_ndim :]) if labels[0] == "token0" else x
 
         def of_leaves(*own: jax.Array) -> list[jax.Array]:
             operands = self.structure.unflatten(map(flattened, own, self.signature().operands))
@@ -165,12 +163,18 @@ class Pass(Gemm, Composite):
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPass(Pass):
-    """Gives y, and then the first so many fields of `Kept`."""
+    """Gives y, and then the first so many fields of `Kept`.
+
+    Under expert parallelism, no shard of an array could hold a device's own products, so the
+    backward pass makes them. If this pass `is_differentiated`, it makes them with the same call.
+    XLA then merges the two, unless a loop or a checkpoint lies between them.
+    """
 
     name = "moe_forward"
     down_contracts_h = True
 
     kept_fields: int
+    is_differentiated: bool
 
     def labels(self) -> tuple[Any, list[Labels]]:
         prefix: Any = self._tokens, self._tokens, self._of_inputs, self._of_down, ["e"]
@@ -182,11 +186,12 @@ class ForwardPass(Pass):
         return [Result((*tokens, width), dtype), *kept[: self.kept_fields]]
 
     def compute(self, experts: Experts, operands: Forward, is_parallel: bool) -> list[jax.Array]:
-        results = experts.forward(operands, keeps_products=self.kept_fields > 0)
-        return results + [jnp.ones(len(operands.experts), bool)] * (self.kept_fields > 1)
+        results = experts.forward(operands, keeps_products=self.is_differentiated)
+        return results[: 1 + self.kept_fields] + [jnp.ones(len(operands.experts), bool)] * (
+            self.kept_fields > 1
+        )
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
-        # Under expert parallelism, no shard of an array could hold a device's own products.
         keeps = min(self.kept_fields, not self.is_parallel(plan))
         y, *products = Pass.run_on_shards(
             dataclasses.replace(self, kept_fields=keeps), plan, *operands
@@ -206,9 +211,9 @@ def _drop_unused_products(
 ) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, only the pass that is repeated needs them."""
     needed = [any(used)] * len(eqn.invars)
-    if any(used[1:]) or not any(used):
+    if all(used) or any(used[1:]) or not any(used):
         return needed, eqn if any(used) else None
-    op = dataclasses.replace(eqn.params["op"], kept_fields=0)
+    op = dataclasses.replace(eqn.params["op"], kept_fields=0, is_differentiated=False)
     return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[:1])
 
 
