@@ -64,8 +64,8 @@ def lower_sharded(
     platform = platform_of(ctx)
     warned = _warned_in(ctx.module_context)
 
-    # On a CPU, XLA widens the narrow floats that it moves for us, unless they are integers. Operands
-    # stay as they are: packed anew for each op that reads it, one array would be gathered for each.
+    # On a CPU, XLA widens the narrow floats that it moves for us, unless they are integers.
+    # Operands stay as they are: packed anew for each op, one array would be gathered for each.
     def pack(*results: jax.Array) -> list[jax.Array]:
         return [sums.as_bits(y) if platform == "cpu" else y for y in results]
 
