@@ -161,7 +161,7 @@ class Quantize(QuantizingOp):
     native_backends = ("cuda",)
 
     row_ndim: int = 1
-    folds: Folds = ()
+    folds: Folds = dataclasses.field(default=(), kw_only=True)
 
     def apply(self, *operands: jax.Array) -> list[Quantized]:
         """Calls the op, and pairs each array of values with its scales."""
@@ -173,7 +173,9 @@ class Quantize(QuantizingOp):
 
     def plain(self) -> "Quantize":
         """The same settings, without what a subclass adds."""
-        return Quantize(*(getattr(self, field.name) for field in dataclasses.fields(Quantize)))
+        return Quantize(
+            **{own.name: getattr(self, own.name) for own in dataclasses.fields(Quantize)}
+        )
 
     @property
     def quantizers(self) -> list["Quantize"]:

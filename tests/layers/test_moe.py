@@ -15,6 +15,7 @@ from jaxbf16._layers.moe.operands import Inputs
 from jaxbf16._layers.moe.plain import PlainExperts
 from jaxbf16._layers.moe.sm90 import Sm90Experts
 from jaxbf16._layers.weights import GemmWeight
+from jaxbf16._sharding.cuts import Cuts
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -94,7 +95,7 @@ def test_products_that_were_not_kept_are_mended(in_kernels, rng):
         own = (
             Sm90Experts(recipe, experts, 3)
             if in_kernels
-            else PlainExperts(recipe, BF16, experts, 3)
+            else PlainExperts(recipe, BF16, experts, 3, Cuts())
         )
         whole = own.products(inputs)
         old = jnp.where(is_valid[:, None, None, None], -whole, 7)

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from meshes import AB, make_mesh
 from reference import F32
 
-from jaxbf16 import quantize
+from jaxbf16 import quantize, split
 from jaxbf16._ops.quantize import Quantize
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -40,9 +40,10 @@ def test_each_layout_is_built_once(monkeypatch, rng):
 
 
 def test_each_program_warns_once():
+    x = jax.device_put(np.ones((8, 512), F32), NamedSharding(make_mesh(), P(None, AB)))
     for _ in range(2):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            scales_of([np.ones((8, 512), F32)] * 2, [P(None, AB)] * 2)
+            jax.jit(lambda x, y: (split(x, 0, 2), split(y, 1, 2)))(x, x)
         [warning] = caught
         assert "of size 512, is sharded 8 ways" in str(warning.message)
