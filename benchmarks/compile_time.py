@@ -6,6 +6,7 @@ Nothing runs. The CUDA programs are for a described H100, so they need JAX's CUD
 import argparse
 import contextlib
 import functools
+import os
 import re
 import tempfile
 import threading
@@ -95,6 +96,8 @@ def arguments(mesh: Mesh, count: int, width: int, attention: bool) -> tuple[Any,
 
 def make_mesh(devices: str) -> Mesh:
     if devices == "described":
+        os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # Or the plugin needs a driver.
+        jax.config.update("jax_platforms", "cpu")
         with contextlib.suppress(extension.Unavailable):  # The compiler then says what is missing.
             extension.register()
         found = topologies.get_topology_desc("", "cuda", target_config=H100, topology="1x1x4")

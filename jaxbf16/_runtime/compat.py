@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Protocol, TypeAlias
 import jax
 from jax import lax
 from jax._src import (
+    config,
     core,
     custom_partitioning,
     custom_partitioning_sharding_rule,
@@ -99,7 +100,9 @@ def _partition(
 # Each lowering makes its own callbacks, so no answer passes to a later program.
 @functools.lru_cache(maxsize=1024)
 def _partition_once(callback: _Callback, *arguments: Any) -> Any:
-    return custom_partitioning._custom_partitioning_partition(*arguments)
+    # XLA would look these frames up in the whole program's table, and log each that is not there.
+    with config.traceback_in_locations_limit(0):
+        return custom_partitioning._custom_partitioning_partition(*arguments)
 
 
 def _left_to_shardy(*arguments: Any) -> NoReturn:
