@@ -150,7 +150,9 @@ def rows_of(name: str, layout: Layout) -> Iterator[list[Any]]:
     by_hand = functools.partial(in_shard_map, layout)
     wide = cost(layout, layer(layout, by_hand(mixture_in_bf16, lambda w: w), None))
     mixtures: dict[str, Mixture] = {"": jaxbf16.moe}
-    if layout.mesh.shape["experts"] > 1:
+    # Inside `shard_map`, a `Prequantized` can be gathered only from shards of whole blocks.
+    has_whole_blocks = layout.model.sizes["d"] % (128 * layout.mesh.shape["shards"]) == 0
+    if layout.mesh.shape["experts"] > 1 and has_whole_blocks:
         mapped = functools.partial(jaxbf16.moe, axis_name="experts")
         mixtures = {"jit": jaxbf16.moe, "axis_name": by_hand(mapped, jaxbf16.prequantize)}
     for way, mixture in mixtures.items():
