@@ -4,7 +4,8 @@
 // producer warpgroup follows. Its warps have these roles, in order:
 //   - one loads operand A;
 //   - one for each consumer warpgroup stores that warpgroup's epilogue subtiles;
-//   - one loads operand B. If B is not yet in FP8, ten warps quantize it instead.
+//   - one loads operand B. If B is not yet in FP8, ten warps quantize it instead. If A is
+//     gathered, this warp also copies half of that.
 //
 // "Block" always means a quantization block of 128 elements here, and never a CTA.
 #pragma once
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     if (producer_warp == 0) {
       // This warp loads A, which is never multicast.
       if constexpr (C::kGathers) {
-        GatherOperand(smem, params.scheduler, params.gather, params.a[0]);
+        GatherFirstHalfOfA(smem, params.scheduler, params.gather, params.a[0]);
       } else {
         LoadOperand<C, /*kIsA=*/true>(smem, params.scheduler, params.a_maps, params.a, false);
       }
@@ -128,8 +129,13 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       }
     } else if (producer_warp == C::kConsumers + 1) {
       // This warp loads B.
-      LoadOperand<C, /*kIsA=*/false>(smem, params.scheduler, params.b_maps, params.b,
-                                     params.multicast);
+      if constexpr (C::kGathers) {
+        LoadOperand<C, /*kIsA=*/false>(smem, params.scheduler, params.b_maps, params.b,
+                                       params.multicast, SecondHalfOfA<C>{smem, params.gather});
+      } else {
+        LoadOperand<C, /*kIsA=*/false>(smem, params.scheduler, params.b_maps, params.b,
+                                       params.multicast);
+      }
     }
   } else {
     // Each consumer warpgroup computes 64 rows of every tile that the scheduler gives this CTA.

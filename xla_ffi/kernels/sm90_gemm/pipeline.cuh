@@ -13,7 +13,7 @@ struct GatheredTile {};
 
 template <typename C>
 struct alignas(16) GatheredTile<C, true> {
-  int tokens[C::kTileM];        // The producer of A keeps those of its tile here.
+  int tokens[C::kTileM];        // Each producer keeps those of its own rows here.
   int2 origins[C::kConsumers];  // The column and the row at which a consumer's tile starts.
   typename C::Functor::Shared of_functor;
 };

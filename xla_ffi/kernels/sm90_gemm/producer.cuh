@@ -19,12 +19,19 @@ struct OperandMaps {
 // On a full barrier, each lane arrives for its scales, and one more arrival expects TMA's bytes.
 inline constexpr uint32_t kArrivalsPerProducer = kWarp + 1;
 
+// What a producer copies beside its own operand. `SecondHalfOfA` is the other kind.
+struct NoExtraRows {
+  __device__ void StartTile(const TileCoord&) {}
+  __device__ void CopyStage(uint32_t) {}
+};
+
 // TMA swizzles the values, and pads a partial block of K with zeros. With `multicast`, each CTA of
 // the cluster loads half of the rows into the smem of both. The halves of a gated B are its parts.
-template <typename C, bool kIsA, typename Scheduler, int kParts>
+template <typename C, bool kIsA, typename Scheduler, int kParts, typename ExtraRows = NoExtraRows>
 __device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
                             const OperandMaps (&all_maps)[kParts],
-                            const OperandParams (&parts)[kParts], bool multicast) {
+                            const OperandParams (&parts)[kParts], bool multicast,
+                            ExtraRows extra_rows = {}) {
   constexpr int kRows = kIsA ? C::kTileM : C::kTileN;
   constexpr bool kGated = C::kGated && !kIsA;
   const int box_rows = multicast ? kRows / 2 : kRows;
@@ -50,6 +57,7 @@ __device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
     const float* scales = (kGated ? parts[Lane() % kParts] : operand).scales +
                           batch * operand.batch_stride + int64_t{k_begin} * operand.k_stride;
     ScaleLoader<C, kIsA> scale_loader(operand, first_row);
+    extra_rows.StartTile(tile);
 
 #pragma unroll 1
     for (int k = k_begin; k < k_end; ++k, scales += operand.k_stride, state.Advance()) {
@@ -87,7 +95,9 @@ __device__ void LoadOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
         }
       }
 
-      // Every lane writes its share of the scales, and arrives on the full barrier.
+      // Every lane writes its share of the scales, and arrives on the full barrier once those and
+      // any extra rows are there.
+      extra_rows.CopyStage(state.stage);
       auto& slot = smem.scales[state.scale_slot];
       scale_loader.Commit(scales, kIsA ? slot.a : slot.b, full);
     }

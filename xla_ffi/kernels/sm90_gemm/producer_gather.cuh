@@ -1,7 +1,8 @@
-// A producer warp that gathers the rows of operand A from tokens, which TMA cannot do on sm_90.
+// Gathers the rows of operand A from tokens, which TMA cannot do on sm_90.
 //
-// Its lanes copy them with cp.async. As in CUTLASS's cp.async mainloop for this GPU, the full
-// barrier alone orders those copies before the wgmmas.
+// Lanes copy them with cp.async. One warp cannot issue those as fast as the wgmmas consume them, so
+// the producers of A and of B each take half of the rows. As in CUTLASS's cp.async mainloop for
+// this GPU, the full barrier alone orders those copies before the wgmmas.
 #pragma once
 
 #include "kernels/sm90_gemm/producer.cuh"
@@ -18,20 +19,33 @@ struct GatherParams {
 
 // Eight lanes copy a row, so an instruction copies four. One load from smem gives a lane the tokens
 // of its next four instructions.
-inline constexpr int kRowsPerCopy = 4, kRowsPerStep = 16;
+inline constexpr int kRowsPerCopy = 4, kRowsPerStep = 16, kRowsPerWarp = 64;
 
 __device__ inline uint32_t TokenIndex(uint32_t row) {
   return row / kRowsPerStep * kRowsPerStep + row % kRowsPerCopy * 4 + row / kRowsPerCopy % 4;
 }
 
-// Copies a stage. A lane's rows alternate between two phases of the swizzle, each with its `to`.
-template <int kRows, bool kHasPadding>
+// Puts in smem the tokens of one warp's rows.
+template <int kFirstRow, typename C>
+__device__ void LoadTokens(SharedStorage<C>& smem, const GatherParams& gather,
+                           const TileCoord& tile) {
+  static_assert(C::kTileM == 2 * kRowsPerWarp);
+#pragma unroll
+  for (int row = kFirstRow; row < kFirstRow + kRowsPerWarp; row += kWarp) {
+    smem.gathered.tokens[TokenIndex(row + Lane())] = gather.token_of_row[tile.row + row + Lane()];
+  }
+  __syncwarp();
+}
+
+// Copies one warp's rows of a stage. A lane's rows alternate between two phases of the swizzle,
+// each with its `to`.
+template <bool kHasPadding>
 __device__ __forceinline__ void CopyRows(const uint32_t (&to)[2], const uint8_t* from, uint32_t k,
                                          uint32_t tokens, int4 next) {
 #pragma unroll
-  for (int row = 0; row < kRows; row += kRowsPerStep) {
+  for (int row = 0; row < kRowsPerWarp; row += kRowsPerStep) {
     const int four[] = {next.x, next.y, next.z, next.w};
-    if (row + kRowsPerStep < kRows)
+    if (row + kRowsPerStep < kRowsPerWarp)
       next = SmemAt<int4>(tokens + (row + kRowsPerStep) * sizeof(int));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -41,9 +55,10 @@ __device__ __forceinline__ void CopyRows(const uint32_t (&to)[2], const uint8_t*
   }
 }
 
+// The producer of A copies the first half of the rows, and the scales of all.
 template <typename C, typename Scheduler>
-__device__ void GatherOperand(SharedStorage<C>& smem, const Scheduler& scheduler,
-                              const GatherParams& gather, const OperandParams& operand) {
+__device__ void GatherFirstHalfOfA(SharedStorage<C>& smem, const Scheduler& scheduler,
+                                   const GatherParams& gather, const OperandParams& operand) {
   const uint32_t vector = Lane() % 8, first_row = Lane() / 8;
   const uint32_t tokens = KeepInRegister(SmemAddress(smem.gathered.tokens + TokenIndex(first_row)));
   const uint32_t offset = KeepInRegister(Swizzle128(first_row, vector));
@@ -54,11 +69,7 @@ __device__ void GatherOperand(SharedStorage<C>& smem, const Scheduler& scheduler
     const TileCoord tile = scheduler.CoordOf(work);
     const bool has_padding = WarpUniform(tile.store_end - tile.row < C::kTileM);
     const ScaleLoader<C, true> scale_loader(operand, tile.row);
-#pragma unroll
-    for (int row = 0; row < C::kTileM; row += kWarp) {
-      smem.gathered.tokens[TokenIndex(row + Lane())] = gather.token_of_row[tile.row + row + Lane()];
-    }
-    __syncwarp();
+    LoadTokens<0>(smem, gather, tile);
 
     const uint8_t* from = gather.values + vector * sizeof(uint4);
     const float* scales = operand.scales;
@@ -68,8 +79,8 @@ __device__ void GatherOperand(SharedStorage<C>& smem, const Scheduler& scheduler
       WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
       const uint32_t stage = SmemAddress(smem.stages[state.stage].a);
       const uint32_t to[] = {stage + offset, stage + (offset ^ Swizzle128(kRowsPerCopy, 0))};
-      has_padding ? CopyRows<C::kTileM, true>(to, from, gather.k, tokens, first)
-                  : CopyRows<C::kTileM, false>(to, from, gather.k, tokens, first);
+      has_padding ? CopyRows<true>(to, from, gather.k, tokens, first)
+                  : CopyRows<false>(to, from, gather.k, tokens, first);
 
       // The lanes' arrivals for their scales wait for the rows too. One more stands in for TMA's.
       uint64_t& full = smem.full[state.stage];
@@ -81,5 +92,30 @@ __device__ void GatherOperand(SharedStorage<C>& smem, const Scheduler& scheduler
   });
   CpAsyncWaitAll();
 }
+
+// The producer of B copies the other half. It has few registers to spare, so it computes its
+// addresses again for each stage.
+template <typename C>
+struct SecondHalfOfA {
+  SharedStorage<C>& smem;
+  const GatherParams& gather;
+  const uint8_t* from = nullptr;
+
+  __device__ void StartTile(const TileCoord& tile) {
+    __syncwarp();
+    LoadTokens<kRowsPerWarp>(smem, gather, tile);
+    from = gather.values + Lane() % 8 * sizeof(uint4);
+  }
+
+  __device__ void CopyStage(uint32_t index) {
+    const uint32_t tokens =
+        SmemAddress(smem.gathered.tokens + kRowsPerWarp + TokenIndex(Lane() / 8));
+    const uint32_t offset = Swizzle128(Lane() / 8, Lane() % 8);
+    const uint32_t stage = SmemAddress(smem.stages[index].a) + kRowsPerWarp * kBlock;
+    const uint32_t to[] = {stage + offset, stage + (offset ^ Swizzle128(kRowsPerCopy, 0))};
+    CopyRows<true>(to, from, gather.k, tokens, SmemAt<int4>(tokens));
+    from += kBlock;
+  }
+};
 
 }  // namespace jaxbf16::gemm
