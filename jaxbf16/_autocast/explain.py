@@ -88,8 +88,9 @@ def _products_in(traced: Traced, outer: tuple[str, ...]) -> Iterator[_Product]:
         notes, name = Note.among(scopes), eqn.primitive.name
         note = notes[0] if notes else None
         if isinstance(eqn.params.get("layer"), Layer) or isinstance(op, Composite):
-            parts = list(_products_in(_parts_of(eqn), scopes))
-            if len(notes) > 1:  # It is a fused GEMM, with a product for each weight.
+            is_fused = len(notes) > 1  # It then has a product for each weight.
+            parts = list(_products_in(_parts_of(eqn), () if is_fused else scopes))
+            if is_fused:
                 parts = [part._replace(note=own) for part, own in zip(parts, notes, strict=True)]
             # A lone product is shown with the shapes that the user gave it.
             yield from [parts[0]._replace(shapes=_shapes(eqn))] if len(parts) == 1 else parts

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,8 @@ from jaxbf16._layers.matmul import Matmul, Operand, Residuals, TokenBlocks
 from jaxbf16._layers.weights import GemmWeight, Weight
 from jaxbf16._ops.gemm.folded import folded
 from jaxbf16._ops.gemm.summed import MOST_TERMS, SummedGemm
-from jaxbf16._ops.op import Output, weights_scope
+from jaxbf16._ops.gemm.summed_once import SummedOnce
+from jaxbf16._ops.op import Gemm, Output, weights_scope
 from jaxbf16._sharding.specs import is_partitioned, mesh_of
 
 
@@ -115,7 +117,10 @@ class Matmuls(Layer):
         dws = list(map(dw, range(len(self.parts))))
         if weights[0] is None or not dys:
             return [None, *dws]
-        terms = [self._dx(group, dys, weights, types) for group in self._groups(dys, weights)]
+        groups = self._groups(dys, weights)
+        if len(groups) > 1 and self.recipe.dgrad == "fp8" and is_partitioned(mesh_of(dys, weights)):
+            return [self._dx_summed_once(groups, dys, weights, types), *dws]
+        terms = [self._dx(group, dys, weights, types) for group in groups]
         if len(terms) == 1:
             return [*terms, *dws]
         total = functools.reduce(jnp.add, (term.astype(F32) for term in terms))
@@ -156,16 +161,45 @@ class Matmuls(Layer):
         weights: Sequence[Any],
         types: Sequence[ShapedArray],
     ) -> jax.Array:
-        recipe, output, first = self.recipe, self.output.of_gradient(types[0]), group[0]
-        part = self.parts[first]
         with self.scope(*group):
             if len(group) == 1:
-                return part.dx(dys[first], weights[first], types[0], types[1 + first])
-            to_rows = part.quantizer(recipe.gradient_dtype, self.token_ndim(types))
-            pairs = [
-                (dy if isinstance(dy, Quantized) else to_rows.apply(dy)[0], w)
-                for dy, w in ((dys[i].for_weight, weights[i]) for i in group)
-            ]
-            gemms = tuple(part.weight_gemm(*pair, Output(F32)) for pair in pairs)
-            op = folded(SummedGemm(recipe.backend, output, gemms), part.folds_of_dx)
-            return op(*jax.tree.leaves(pairs))[0]
+                [i] = group
+                return self.parts[i].dx(dys[i], weights[i], types[0], types[1 + i])
+            op, operands = self._dx_gemm(group, dys, weights, types)
+            return op(*operands)[0]
+
+    def _dx_summed_once(
+        self,
+        groups: Sequence[Sequence[int]],
+        dys: dict[int, Operand],
+        weights: Sequence[Any],
+        types: Sequence[ShapedArray],
+    ) -> jax.Array:
+        with self.scope(*itertools.chain(*groups)):
+            terms, operands = zip(
+                *(self._dx_gemm(g, dys, weights, types) for g in groups), strict=True
+            )
+            op = SummedOnce(self.recipe.backend, terms[0].output, terms, self.parts[0].folds_of_dx)
+            return op(*itertools.chain(*operands))[0]
+
+    def _dx_gemm(
+        self,
+        group: Sequence[int],
+        dys: dict[int, Operand],
+        weights: Sequence[Any],
+        types: Sequence[ShapedArray],
+    ) -> tuple[Gemm, list[jax.Array]]:
+        """The op for one group's dx, and its operands."""
+        recipe, output, part = self.recipe, self.output.of_gradient(types[0]), self.parts[group[0]]
+        to_rows = part.quantizer(recipe.gradient_dtype, self.token_ndim(types))
+        pairs = [
+            (dy if isinstance(dy, Quantized) else to_rows.apply(dy)[0], w)
+            for dy, w in ((dys[i].for_weight, weights[i]) for i in group)
+        ]
+        gemms = tuple(part.weight_gemm(*pair, Output(F32)) for pair in pairs)
+        op = (
+            SummedGemm(recipe.backend, output, gemms)
+            if gemms[1:]
+            else dataclasses.replace(gemms[0], output=output)
+        )
+        return folded(op, part.folds_of_dx), jax.tree.leaves(pairs)

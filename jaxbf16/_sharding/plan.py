@@ -1,5 +1,6 @@
 """Decides which mesh axes divide which axes of an op."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -36,6 +37,7 @@ class Signature(NamedTuple):
             two operands claim one mesh axis, the smaller travels.
         stationary: With `sums_itself`, a label whose shards never travel, whatever their size. The
             plan then says how each result is summed.
+        terms: The contracted labels of each term of a sum. Different terms may share mesh axes.
     """
 
     operands: Sequence[Labels]
@@ -47,6 +49,7 @@ class Signature(NamedTuple):
     sums_itself: bool = False
     stationary: str | None = None
     may_cut: Sequence[str] = ()
+    terms: Sequence[Sequence[str]] = ()
 
 
 class Tensor(NamedTuple):
@@ -116,7 +119,7 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    """Gives each mesh axis to at most one label, in the order in which it is asked."""
+    """Gives each mesh axis to at most one label of a term, in the order in which it is asked."""
 
     def __init__(
         self,
@@ -197,7 +200,8 @@ class Planner:
                     self._take(label, axes)
 
         plan = Plan(list(map(self._spec, self.operands)), list(map(self._spec, self.results)))
-        reduced = tuple(axis for label in self.contracted for axis in self.chosen.get(label, ()))
+        of_each = (self.chosen.get(label, ()) for label in self.contracted)
+        reduced = tuple(dict.fromkeys(itertools.chain(*of_each)))
         if not reduced or len(self.results) > 1:  # Several results are each summed whole.
             return plan._replace(reduced=reduced)
         return self._scatter(plan, reduced, results[0], always_scatter)
@@ -296,15 +300,19 @@ class Planner:
     def _take(self, label: str | None, axes: MeshAxes) -> None:
         for axis in axes if label else ():
             extended = (*self.chosen.get(label, ()), axis)
-            if not label or axis in self._used():
+            if not label or axis in self._used(beside=label):
                 continue
             if self._fits(label, extended):
                 self.chosen[label] = extended
             else:
                 self._refused.add((label, axis))
 
-    def _used(self) -> set[Hashable]:
-        return {axis for axes in self.chosen.values() for axis in axes}
+    def _used(self, beside: str | None = None) -> set[Hashable]:
+        """The mesh axes that are taken, as far as that label is concerned."""
+        terms = self.signature.terms
+        others = [own for term in terms if beside not in term for own in term]
+        apart = others if any(beside in term for term in terms) else []
+        return {axis for own, axes in self.chosen.items() if own not in apart for axis in axes}
 
     def _spec(self, tensor: Tensor) -> Spec:
         def of_axis(label: str | None, size: int) -> MeshAxes:
