@@ -31,7 +31,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     the default device, and why it is not FP8 if it is not. A loop's body is listed once. The
     last line gives the share of all their FLOPs that is in FP8.
 
-    On a mesh it also compiles `fn`, and adds a line for each sharded axis that an op must gather.
+    On a mesh it also compiles `fn`, and adds a line for each sharded axis that an op must gather
+    or pad.
 
     Args:
         fn: A function from `autocast`, or one that calls such functions.

@@ -1,4 +1,4 @@
-"""What a program gathers on its mesh because our ops cannot run on its shards, for `explain`."""
+"""What our ops gather or pad because they cannot run on a program's shards, for `explain`."""
 
 import warnings
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax
 
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Traced
-from jaxbf16._sharding.lowering import GatherWarning
+from jaxbf16._sharding.lowering import ShardingWarning
 from jaxbf16._sharding.specs import NO_MESH, is_partitioned
 from jaxbf16._tracing import primitives
 
@@ -42,5 +42,5 @@ def gathers(fn: Callable[[Any], Any], arrays: Any) -> list[str]:
         except (ValueError, RuntimeError) as error:  # Its mesh may have no devices.
             cause = str(error).partition("\n")[0]
             return [f"What it gathers is not known, for it does not compile here: {cause}"]
-    found = (str(own.message) for own in caught if own.category is GatherWarning)
+    found = (str(own.message) for own in caught if own.category is ShardingWarning)
     return [f"On this mesh, {text.removeprefix('jaxbf16: ')}" for text in found]

@@ -136,8 +136,8 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-class _Warned(set[tuple[int, int]]):
-    """The sizes and shard counts that one program has been warned of."""
+class _Warned(set[tuple[int, int, int | None]]):
+    """The sizes, shard counts and paddings that one program has been warned of."""
 
 
 def _warned_in(module: ModuleContext) -> _Warned:
@@ -146,16 +146,16 @@ def _warned_in(module: ModuleContext) -> _Warned:
     return next(kept for kept in module.keepalives if isinstance(kept, _Warned))
 
 
-class GatherWarning(UserWarning):
-    """An op cannot run on the shards that it was given."""
+class ShardingWarning(UserWarning):
+    """An op must gather or pad the shards that it was given."""
 
 
 def _warn(warned: _Warned, mesh: AbstractMesh, refusal: Refusal) -> None:
-    shape, axis, axes, unit = refusal
+    shape, axis, axes, unit, padded = refusal
     size, count = shape[axis], shard_count(mesh, axes)
-    if (size, count) in warned:
+    if (size, count, padded) in warned:
         return
-    warned.add((size, count))
+    warned.add((size, count, padded))
     over = f" over {', '.join(map(repr, axes))}" if is_named(axes) else ""
     if unit is None:
         problem, remedy = "the op needs all of it", "Shard another axis"
@@ -164,10 +164,12 @@ def _warn(warned: _Warned, mesh: AbstractMesh, refusal: Refusal) -> None:
     else:
         problem = f"shards of {size // count} cut {BLOCK}-element blocks"
         remedy = f"The shard counts that fit are {whole_block_counts(size)}"
+    outcome = "It is gathered, which keeps the result, but devices may repeat each other's work"
+    if padded:
+        outcome = f"Each is padded to {padded}, which keeps the result, but adds to the work"
     warnings.warn(
         f"jaxbf16: in an array of shape {list(shape)}, axis {axis}, of size {size}, is sharded "
-        f"{count} ways{over}, and {problem}. It is gathered, which keeps the result, but devices "
-        f"may repeat each other's work. {remedy}.",
-        GatherWarning,
+        f"{count} ways{over}, and {problem}. {outcome}. {remedy}.",
+        ShardingWarning,
         stacklevel=1,
     )

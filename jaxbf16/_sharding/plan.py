@@ -16,6 +16,8 @@ from jaxbf16._sharding.specs import MeshAxes, Spec, shard_count
 
 Labels = Sequence[str | None]
 
+SILENT_PADDING = 1.125  # A product whose shards grow by more than this factor gets a warning.
+
 
 def numbered(prefix: str, numbers: Iterable[int]) -> tuple[str, ...]:
     return tuple(f"{prefix}{number}" for number in numbers)
@@ -76,16 +78,18 @@ Proposal = tuple[Tensor, Spec]
 
 
 class Refusal(NamedTuple):
-    """An array's axis that the op cannot have sharded over those mesh `axes`.
+    """An array's axis that the op cannot take as those mesh `axes` shard it.
 
     Attributes:
         unit: What each shard would have to be a multiple of, or None if no size would do.
+        padded: The size that each shard is padded to, or None if the axis is gathered.
     """
 
     shape: tuple[int, ...]
     axis: int
     axes: MeshAxes
     unit: int | None
+    padded: int | None = None
 
 
 class Plan(NamedTuple):
@@ -216,6 +220,9 @@ class Planner:
                     yield Refusal(tensor.shape, axis, axes, self._unit(label))
                 elif not label and shard_count(self.mesh, set(axes) - self._used()) > 1:
                     yield Refusal(tensor.shape, axis, axes, None)
+                cut = self._cut(label, self.chosen.get(label, ()))
+                if cut and self.contracted and cut.width > SILENT_PADDING * cut.length:
+                    yield Refusal(tensor.shape, axis, cut.axes, BLOCK, cut.width)
 
     def _largest_first(self, operands: Sequence[Proposal], results: Sequence[Proposal]) -> Plan:
         proposed = [*sorted(operands, key=lambda p: -math.prod(p[0].shape)), *results]

@@ -10,11 +10,12 @@ import sweep
 from architectures import MESH_AXES, MODELS, Layout, deepseek, fused_llama, gemma, llama, qwen
 from case import forward_and_backward
 from jax.sharding import AxisType
+from meshes import may_pad
 from reference import F32, assert_close
 
 from jaxbf16 import Recipe, einsum, moe
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), may_pad]
 
 
 def layout_of(model, sizes, axis_type=AxisType.Auto, sequence=False):
@@ -97,4 +98,4 @@ def test_real_layers_send_no_more_than_bf16(name, sizes, axis_type, sequence, mo
         ours = sweep.cost(layout, sweep.layer(layout, moe, Recipe()))
     assert ours.flops <= most_flops * wide.flops
     assert ours.bytes <= 1.03 * wide.bytes
-    assert ours.warnings == 0
+    assert ours.warnings == (most_flops > 1)

@@ -9,7 +9,7 @@ import pytest
 import reference
 from jax import P
 from jax.sharding import NamedSharding
-from meshes import AB, AUTO, EXPLICIT, FP8_GATHER, SCATTER, make_mesh, run_sharded, summary
+from meshes import AB, AUTO, EXPLICIT, FP8_GATHER, SCATTER, make_mesh, may_pad, run_sharded, summary
 from programs import value_and_pullback
 from reference import (
     BF16,
@@ -40,7 +40,7 @@ from jaxbf16 import (
     swiglu,
 )
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), may_pad]
 
 
 @pytest.mark.optimized
@@ -207,3 +207,12 @@ def test_experts_that_ragged_dot_gathers_are_reported():
     x, w = np.ones((8, 128), F32), np.ones((4, 128, 128), F32)
     with pytest.warns(UserWarning, match="axis 0, of size 4, .* repeat each other's work"):
         run_sharded(ragged_dot, (x, w, np.int32([2] * 4)), (P(), P("b"), P()), P(), run=False)
+
+
+def test_a_product_warns_if_padding_adds_much_to_its_work():
+    def said_of(width):
+        w = jax.device_put(np.ones((128, width), F32), NamedSharding(make_mesh(), P(None, AB)))
+        return explain(matmul, np.ones((8, 128), F32), w)
+
+    assert "shards of 192 cut 128-element blocks. Each is padded to 256" in said_of(1536)
+    assert "padded" not in said_of(11008)

@@ -10,14 +10,14 @@ import reference
 from explained import rows_of
 from jax import P
 from jax.sharding import NamedSharding
-from meshes import AB, AUTO, EXPLICIT, make_mesh, run_sharded
+from meshes import AB, AUTO, EXPLICIT, make_mesh, may_pad, run_sharded
 from programs import value_and_pullback
 from reference import BF16, BOUND, F32, assert_close, f64, varied
 from traffic import flops_in, partitioned
 
 from jaxbf16 import Recipe, autocast, einsum, monitor
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), may_pad]
 
 # The subscripts, the sizes beside the 2 x 128 tokens, and the axes on "a" and on "b".
 CASES = {

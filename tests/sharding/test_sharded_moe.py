@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from explained import rows_of
 from jax import P
-from meshes import AB, AUTO, EXPLICIT, MIXED, make_mesh, run_sharded
+from meshes import AB, AUTO, EXPLICIT, MIXED, make_mesh, may_pad, run_sharded
 from mixtures import check, expected_passes, gaussian, passes, random_case
 from reference import F32, assert_close, f64
 
@@ -48,6 +48,7 @@ def test_sharded_jit_gives_one_devices_result(layout, types, rng):
     check(run_layout(moe, case, tokens, up, types)[0], expected_passes(case))
 
 
+@may_pad
 @pytest.mark.parametrize(
     ("up", "types"), [(P("a", None, "b"), AUTO), (P(None, None, "b"), EXPLICIT)]
 )

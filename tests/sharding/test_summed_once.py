@@ -7,13 +7,13 @@ import pytest
 import reference
 from explained import rows_of
 from jax import P
-from meshes import AB, AUTO, EXPLICIT, make_mesh, run_sharded
+from meshes import AB, AUTO, EXPLICIT, make_mesh, may_pad, run_sharded
 from programs import value_and_pullback
 from reference import BF16, BOUND, assert_close, f64, varied
 
 from jaxbf16 import Recipe, autocast, monitor
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), may_pad]
 
 TOKENS, WIDTH = 256, 128
 

@@ -1,12 +1,15 @@
 """The eight simulated devices, as a mesh with axes "a" of 2 and "b" of 4."""
 
 import jax
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from traffic import compile_and_list
 
 AUTO, EXPLICIT = (AxisType.Auto,) * 2, (AxisType.Explicit,) * 2
 MIXED = (AxisType.Explicit, AxisType.Auto)
 AB = ("a", "b")
+
+may_pad = pytest.mark.filterwarnings("ignore:.*Each is padded to")
 
 
 def make_mesh(types=AUTO):
