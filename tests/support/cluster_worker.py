@@ -5,6 +5,7 @@ import functools
 import json
 
 import jax
+import jax.numpy as jnp
 import mixtures
 import numpy as np
 import reference
@@ -16,6 +17,7 @@ from reference import BF16, assert_close, f64
 from jaxbf16 import (
     Recipe,
     all_gather,
+    autocast,
     einsum,
     matmul,
     moe,
@@ -98,6 +100,18 @@ def check_cuts_and_folds(mesh, rng):
     mixtures.check([y.addressable_data(0) for y in results], mixtures.expected_passes(case))
 
 
+def check_two_widths(mesh, rng):
+    """Two products sum their dx once, though only one is sharded. Small integers are exact."""
+    x, w, dy = (rng.integers(-1, 2, s).astype(BF16) for s in [(512, 256), (256, 768), (512, 768)])
+    layer = autocast(lambda weights, x: jnp.hstack([x @ own for own in weights]), fp8=Recipe())
+
+    def both(x, w):
+        return layer(lax.with_sharding_constraint(jnp.split(w, [512], 1), [P(None, "b"), P()]), x)
+
+    expected = f64(x) @ f64(w), f64(dy) @ f64(w).T, f64(x).T @ f64(dy)
+    check_sharded(both, mesh, [P("a"), P(), P("a")], (x, w, dy), expected)
+
+
 def sum_errors(mesh, count, rng):
     """How often each psum misses the float64 sum rounded once, and its error in norm."""
     x = rng.standard_normal((count, 100_003)).astype(BF16)
@@ -167,6 +181,7 @@ def main():
     if jax.default_backend() == "gpu":  # On a CPU, simulated devices show the same.
         check_experts(auto, count, rng)
         check_cuts_and_folds(auto, rng)
+        check_two_widths(auto, rng)
 
     gemms = {name: text.count('"jaxbf16_fp8_gemm') for name, text in programs.items()}
     report = {"gemms": gemms, **sum_errors(auto, count, rng)}
