@@ -10,7 +10,7 @@ import reference
 from explained import fp8_paths, rows_of
 from frameworks import needs_nnx, nnx
 from jax import P, lax
-from meshes import AUTO, EXPLICIT, make_mesh, run_sharded
+from meshes import AUTO, EXPLICIT, make_mesh, may_pad, run_sharded
 from programs import custom_calls, equations, lowered_for_cuda
 from reference import BF16, F32, ROW, TILE, assert_close, decode, random_quantized, varied
 
@@ -176,6 +176,7 @@ def test_a_weight_that_is_gathered_by_hand():
 
 
 @pytest.mark.usefixtures("on_cpu")
+@may_pad
 def test_a_quantized_leaf_is_resharded_and_sliced_on_explicit_axes(rng):
     x, w = narrow(rng, 8, 256), random_quantized(rng, (768, 256), TILE)
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import NamedSharding, P
-from meshes import AB, AUTO, EXPLICIT, make_mesh
+from meshes import AB, AUTO, EXPLICIT, make_mesh, may_pad
 
 from jaxbf16 import Quantized, matmul, quantize
 
@@ -40,7 +40,7 @@ def test_one_device_and_a_kind_of_memory_hold_both_leaves():
     assert abstract((8, 8)).shardings(on_host).scales.memory_kind == "pinned_host"
 
 
-@pytest.mark.filterwarnings("ignore:jaxbf16. axis")
+@may_pad
 @pytest.mark.parametrize("types", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("spec", [P(AB), P("b", "a")])
 def test_a_weight_is_placed_and_multiplied(types, spec, rng):
