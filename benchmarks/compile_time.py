@@ -125,10 +125,15 @@ def cpu_clock() -> Iterator[Callable[[float], float]]:
 
 
 def end_of_partitioning(folder: Path) -> float:
-    """When the pipeline that holds the partitioner ended, or 0 if the program had none."""
+    """When the pipeline that holds the partitioner ended, or 0 if the program had none.
+
+    XLA's CPU back end records no passes, which gives NaN.
+    """
     passes = "".join(path.read_text() for path in folder.glob("*metadata.textproto"))
     pattern = r'pipeline_name: "spmd-partitioner".*?end_timestamp_usec: (\d+)'
-    return max(map(int, re.findall(pattern, passes, re.DOTALL)), default=0) / 1e6
+    return (
+        max(map(int, re.findall(pattern, passes, re.DOTALL)), default=0 if passes else np.nan) / 1e6
+    )
 
 
 class Times(NamedTuple):

@@ -109,8 +109,10 @@ def report_experts() -> None:
     def mapped(mixture: Callable[..., Array]) -> Callable[..., Array]:
         return jax.shard_map(mixture, in_specs=P("experts"), out_specs=P("experts"))
 
-    with_axis_name, rows = mapped(functools.partial(jaxbf16.moe, axis_name="experts")), []
+    rows = []
     for devices in EXPERT_DEVICES:
+        # A function from `shard_map` keeps the first mesh that it finds.
+        with_axis_name = mapped(functools.partial(jaxbf16.moe, axis_name="experts"))
         wide = bytes_of_experts(mapped(exchange_in_bf16), devices)
         ratios = [bytes_of_experts(own, devices) / wide for own in (with_axis_name, jaxbf16.moe)]
         rows.append([devices, wide / 1e6, *ratios])

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 import report
 import suites
 import timer
+import wire
 from case import Sizes
 from frameworks import needs_nnx
 from transformer import Architecture
@@ -135,3 +137,12 @@ def test_the_overview_draws_the_saved_results(tmp_path, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         overview.main([str(paths[0]), "--out=unused.png"])
     assert "lack these suites: large_gemm" in capsys.readouterr().err
+
+
+def test_the_experts_bytes_are_counted_on_each_mesh(monkeypatch, capsys):
+    monkeypatch.setattr(wire, "EXPERT_DEVICES", (2, 4))
+    monkeypatch.setattr(jax, "devices", functools.partial(jax.devices, "cpu"))
+    wire.report_experts()
+    rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [int(row[0]) for row in rows] == [2, 4]
+    assert all(0.75 < float(ratio) < 0.8 for row in rows for ratio in row[2:])
