@@ -20,6 +20,11 @@ def test_four_processes(platform):
     print(report)
 
 
+def test_the_worker_for_gpus_finds_its_modules():
+    [output] = run_cluster([WORKERS / "overlap_worker.py", "--help"], 1, "cpu")
+    assert "--coordinator" in output
+
+
 @pytest.mark.gpu
 def test_our_collectives_overlap_gemms_as_those_of_bf16_do():
     output = run_cluster([WORKERS / "overlap_worker.py"], 4, "gpu", timeout=120)[0]

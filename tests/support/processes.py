@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 WORKERS = Path(__file__).parent
+BENCHMARKS = WORKERS.parents[1] / "benchmarks"
 
 
 def environment(platform, index):
@@ -29,13 +30,15 @@ def run_cluster(arguments, count, platform, timeout=600):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         cluster = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", f"--processes={count}"]
+    # pytest's own `pythonpath` does not reach a subprocess.
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(BENCHMARKS)]))
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(index)) for index in range(count)]
         processes = []
         try:
             for index, log in enumerate(logs):
                 command = [sys.executable, *map(str, arguments), *cluster, f"--process-id={index}"]
-                env = os.environ | environment(platform, index)
+                env = os.environ | environment(platform, index) | {"PYTHONPATH": path}
                 with open(log, "w") as file:
                     processes.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
             deadline = time.monotonic() + timeout
