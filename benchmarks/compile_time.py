@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import transformer
 from jax import Array, P
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
@@ -48,10 +49,6 @@ Weights = dict[str, Array]
 Loss = Callable[[list[Weights], Array], Array]
 
 
-def plain_swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
-    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
-
-
 def norm(x: Array) -> Array:
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(jnp.mean(wide**2, -1, keepdims=True) + 1e-5)).astype(x.dtype)
@@ -76,7 +73,7 @@ def make_loss(matmul: Callable[..., Array], swiglu: Callable[..., Array]) -> Los
 
 
 LOSSES: dict[str, Callable[[], Loss]] = {
-    "bf16": lambda: make_loss(jnp.matmul, plain_swiglu),
+    "bf16": lambda: make_loss(jnp.matmul, transformer.swiglu),
     "layers": lambda: make_loss(jaxbf16.matmul, jaxbf16.swiglu),
     "autocast": lambda: jaxbf16.autocast(LOSSES["bf16"](), fp8=jaxbf16.Recipe()),
 }

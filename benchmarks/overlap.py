@@ -4,6 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
+from traffic import numbers
+
 COMPUTATION = re.compile(r"^(?:ENTRY )?(%\S+) [^\n]*\{$(.*?)^\}", re.MULTILINE | re.DOTALL)
 INSTRUCTION = re.compile(r"^ +(?:ROOT )?(%\S+) = (.*?) ([a-z-]+)\((.*)", re.MULTILINE)
 COLLECTIVE = re.compile(
@@ -44,7 +46,4 @@ def transfers(program: str) -> list[Transfer]:
 
 def _bytes(types: str) -> int:
     arrays = re.findall(r"\b[a-z]+(\d*)\w*\[([\d,]*)\]", types)
-    return sum(
-        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", shape)))
-        for bits, shape in arrays
-    )
+    return sum(int(bits or 8) // 8 * math.prod(numbers(shape)) for bits, shape in arrays)

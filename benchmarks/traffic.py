@@ -52,10 +52,6 @@ def collectives_in(text: str) -> list[Collective]:
 
 def flops_in(text: str) -> int:
     """Those of its products, for a program that has no loop around any."""
-
-    def numbers(listed: str) -> list[int]:
-        return list(map(int, re.findall(r"\d+", listed)))
-
     shapes = {name: numbers(shape) for name, shape in ARRAY.findall(text)}
     return sum(
         2 * math.prod(shapes[name]) * math.prod(shapes[lhs][axis] for axis in numbers(contracted))
@@ -63,8 +59,12 @@ def flops_in(text: str) -> int:
     )
 
 
+def numbers(listed: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", listed)))
+
+
 def _collective(match: re.Match[str], text: str) -> Collective:
-    kind, size = match["kind"], math.prod(map(int, re.findall(r"\d+", match["shape"])))
+    kind, size = match["kind"], math.prod(numbers(match["shape"]))
     devices = 2 if kind == "collective-permute" else _group_size(match["rest"])
     if kind == "reduce-scatter":
         size *= devices

@@ -17,7 +17,7 @@ from jaxbf16._autocast.values import Stored
 from jaxbf16._core.quantized import BLOCK, Quantized, scales_shape, whole_block_counts
 from jaxbf16._layers.weights import Prequantized
 from jaxbf16._runtime.compat import Eqn
-from jaxbf16._sharding.specs import Spec, mesh_of, shard_count, spec_of, with_spec
+from jaxbf16._sharding.specs import Spec, mesh_of, spec_of, where_it_divides, with_spec
 
 UNCHANGED = {"copy", "stop_gradient", "name", "sharding_constraint"}
 
@@ -88,9 +88,7 @@ def placed_like(q: Stored | None, array: jax.Array) -> Stored | None:
 def _placed(q: Stored, spec: Spec) -> Stored | None:
     if isinstance(q, Prequantized):
         return q if spec_of(jax.typeof(q._source)) == spec else None
-    mesh = mesh_of(q.values)
-    sizes = zip(q.scales.shape, spec, strict=True)
-    of_scales = tuple(() if size % shard_count(mesh, axes) else axes for size, axes in sizes)
+    of_scales = where_it_divides(spec, q.scales.shape, mesh_of(q.values))
     return Quantized(with_spec(q.values, spec), with_spec(q.scales, of_scales), q.block)
 
 

@@ -29,8 +29,8 @@ from jaxbf16._sharding.specs import (
     mesh_of_types,
     on_mesh_of,
     reshape,
-    shard_count,
     spec_of,
+    where_it_divides,
 )
 
 
@@ -224,9 +224,9 @@ def _restore(
     given: dict[int | None, MeshAxes] = dict(enumerate(spec or ()))
     if spec is None:
         given = dict(zip((_major(g, shape) for g in groups), spec_of(jax.typeof(y)), strict=True))
-    pairs = ((shape[i], given.get(i, ())) for i in order)
-    fitting = tuple(() if size % shard_count(mesh_of(y), axes) else axes for size, axes in pairs)
-    return reshape(y, [shape[i] for i in order], fitting).transpose(np.argsort(order).tolist())
+    sizes = [shape[i] for i in order]
+    fitting = where_it_divides([given.get(i, ()) for i in order], sizes, mesh_of(y))
+    return reshape(y, sizes, fitting).transpose(np.argsort(order).tolist())
 
 
 def _order_batch(op: str, w: Quantized | Prequantized, axes: Axes, folds: int) -> Weight:

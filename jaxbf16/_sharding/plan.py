@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from jaxbf16._core.dtypes import DType, Shaped, is_narrow
 from jaxbf16._core.quantized import BLOCK
 from jaxbf16._sharding.cuts import Cut, Cuts
-from jaxbf16._sharding.specs import MeshAxes, Spec, shard_count
+from jaxbf16._sharding.specs import MeshAxes, Spec, shard_count, where_it_divides
 
 Labels = Sequence[str | None]
 
@@ -161,13 +161,8 @@ class Planner:
         specs = [self._spec(tensor) for tensor in self.results]
         if result is not None:
             specs[0] = specs[0][: len(specs[0]) - len(result)] + result
-        return [
-            tuple(
-                () if size % shard_count(self.mesh, axes) else axes
-                for size, axes in zip(tensor.shape, spec, strict=True)
-            )
-            for tensor, spec in zip(self.results, specs, strict=True)
-        ]
+        pairs = zip(self.results, specs, strict=True)
+        return [where_it_divides(spec, tensor.shape, self.mesh) for tensor, spec in pairs]
 
     def plan(self, operands: Sequence[Spec], results: Sequence[Spec], always_scatter: bool) -> Plan:
         """Settles the shardings that XLA proposes, which can conflict with each other.
@@ -305,9 +300,11 @@ class Planner:
         return Cut(axes, count, size // count) if size % (BLOCK * count) else None
 
     def _take(self, label: str | None, axes: MeshAxes) -> None:
-        for axis in axes if label else ():
+        if not label:
+            return
+        for axis in axes:
             extended = (*self.chosen.get(label, ()), axis)
-            if not label or axis in self._used(beside=label):
+            if axis in self._used(beside=label):
                 continue
             if self._fits(label, extended):
                 self.chosen[label] = extended

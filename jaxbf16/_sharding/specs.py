@@ -57,6 +57,12 @@ def shard_count(mesh: AbstractMesh, axes: Iterable[Hashable]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
+def where_it_divides(spec: Sequence[MeshAxes], shape: Sequence[int], mesh: AbstractMesh) -> Spec:
+    """Leaves unsharded each axis that its mesh axes do not divide."""
+    pairs = zip(shape, spec, strict=True)
+    return tuple(() if size % shard_count(mesh, axes) else axes for size, axes in pairs)
+
+
 def mapped_count(axes: MeshAxes) -> int:
     """How many instances an enclosing `shard_map`, `pmap` or `vmap` runs over `axes`."""
     return math.prod(map(lax.axis_size, axes))

@@ -5,6 +5,7 @@ import json
 import jax
 import jax.numpy as jnp
 import overlap
+import transformer
 from cluster_worker import join_cluster
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
@@ -15,10 +16,6 @@ LAYERS, TOKENS, WIDTH, HIDDEN = 4, 4096, 4096, 14336  # The tokens are one devic
 
 # So bf16's products are cuBLAS's, and nothing is timed on a GPU that the processes share.
 OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-
-
-def plain_swiglu(x, gate, up, down):
-    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
 def transfers(mesh, linear, swiglu):
@@ -43,7 +40,7 @@ def transfers(mesh, linear, swiglu):
 def report(devices):
     mesh = jax.sharding.Mesh(devices, ("shards",), axis_types=(AxisType.Auto,))
     return {
-        "bf16": transfers(mesh, jnp.matmul, plain_swiglu),
+        "bf16": transfers(mesh, jnp.matmul, transformer.swiglu),
         "ours": transfers(mesh, jaxbf16.matmul, jaxbf16.swiglu),
     }
 
