@@ -27,6 +27,8 @@ from jaxbf16._ops.gemm.bf16 import bf16_gemm
 from jaxbf16._ops.gemm.fp8 import fp8_gemm
 from jaxbf16._ops.quantize import quantize
 from jaxbf16._ops.split import split
+from jaxbf16._optim.accumulation.loop import accumulate_gradients
+from jaxbf16._optim.adamw import adamw
 from jaxbf16._optim.cast_params import cast_params
 from jaxbf16._optim.clipping import clip_by_global_norm, global_norm
 from jaxbf16._optim.master_weights import MasterWeightsState, with_master_weights
@@ -46,6 +48,8 @@ __all__ = [
     "Quantized",
     "Recipe",
     "__version__",
+    "accumulate_gradients",
+    "adamw",
     "all_gather",
     "autocast",
     "bf16_gemm",

@@ -40,6 +40,7 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_fp8_gemm"] = capsule(Jaxbf16Fp8GemmCublaslt);
     handlers["jaxbf16_fp8_gemm_cuda"] = capsule(Jaxbf16Fp8GemmCuda);
     handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
+    handlers["jaxbf16_fp8_gemm_into_stack"] = capsule(Jaxbf16Fp8GemmIntoStack);
     handlers["jaxbf16_measure"] = capsule(Jaxbf16Measure);
     handlers["jaxbf16_moe_combine"] = capsule(Jaxbf16MoeCombine);
     handlers["jaxbf16_moe_few_tokens"] = capsule(Jaxbf16MoeFewTokens);

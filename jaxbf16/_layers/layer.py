@@ -44,12 +44,14 @@ class Layer(abc.ABC):
     Attributes:
         weight_ndim: How many axes a weight has after its batch axes.
         skips_zeros: Whether `backward` takes None for a cotangent that is known to be zero.
+        blocks_shards: Whether each device blocks its own shard of a weight that is an array.
         output: The dtype and the sharding of the first result.
     """
 
     name: ClassVar[str]
     weight_ndim: ClassVar[int] = 2
     skips_zeros: ClassVar[bool] = False
+    blocks_shards: ClassVar[bool] = False
     primitive: ClassVar[Primitive]
 
     recipe: Recipe

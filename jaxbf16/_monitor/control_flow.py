@@ -5,12 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, Self
 
 import jax
-from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jaxbf16._core.symbolic import scan_length
 from jaxbf16._monitor.origins import Place, Step
 from jaxbf16._monitor.tagged import Outcome, Record, Tagged, Tags
 from jaxbf16._runtime import compat
@@ -109,9 +107,8 @@ def _in_scan(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
         results, records = inside.run(params["jaxpr"], [*values[:start], *carried, *xs])
         return [result.array for result in results[: len(carry)]], (results[len(carry) :], records)
 
-    options = scan_length(params["length"]), params["reverse"], params["unroll"]
     initial = [value.array for value in values[start:stop]]
-    carry, outcome = lax.scan(step, initial, values[stop:], *options)
+    carry, outcome = rebinding.scan_like(eqn, step, initial, values[stop:])
     ys, records = outcome
     stacks = [y.with_each_origin(lambda own: own.stacked(scan)) for y in ys]
     # Steps that share a weight share its rows.

@@ -79,7 +79,8 @@ class Watcher:
         def read(atom: Atom) -> Tagged:
             return Tagged(atom.val) if isinstance(atom, Literal) else scope[atom]
 
-        anchors, last_use = _anchors(jaxpr.eqns), primitives.last_uses(jaxpr.eqns, jaxpr.outvars)
+        anchors = primitives.anchors(jaxpr.eqns)
+        last_use = primitives.last_uses(jaxpr.eqns, jaxpr.outvars)
         for number, eqn in enumerate(jaxpr.eqns):
             if self.shadows and not eqn.outvars:  # Its effect must not be had twice.
                 continue
@@ -89,7 +90,7 @@ class Watcher:
                 if isinstance(eqn.params.get("op"), Gemm) and RECOMPUTED not in here.scopes:
                     own = [read(anchors[dw]) for dw in eqn.outvars if dw in anchors]
                     records += here._records(eqn, operands, own)
-                if _is_anchoring(eqn):
+                if primitives.is_anchoring(eqn):
                     results, more = operands, list[Record]()
                 else:
                     results, more = here._apply(eqn, operands)
@@ -221,17 +222,3 @@ def _hidden_program(eqn: Eqn, values: list[Tagged]) -> Traced | None:
         return None
     matters = has_ours or len(eqn.outvars) > 1 or any(value.totals for value in values)
     return body if matters else None
-
-
-def _is_anchoring(eqn: Eqn) -> bool:
-    """Whether it is the barrier with which a `Linearization` ties dw to its weight."""
-    is_barrier = eqn.primitive.name == "optimization_barrier"
-    return is_barrier and layer_among(primitives.scopes_of(eqn))[1]
-
-
-def _anchors(eqns: Sequence[Eqn]) -> dict[Atom, Atom]:
-    return {
-        eqn.invars[0]: eqn.invars[1]
-        for eqn in eqns
-        if _is_anchoring(eqn) and not isinstance(eqn.invars[0], Literal)
-    }

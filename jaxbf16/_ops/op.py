@@ -292,6 +292,15 @@ class Gemm(Op):
         """Whether a program may both use its result and keep it for the backward pass."""
         return True
 
+    @property
+    def can_add(self) -> bool:
+        """Whether it has `add_to`."""
+        return False
+
+    def add_to(self, stack: jax.Array, index: jax.Array, *operands: jax.Array) -> jax.Array:
+        """On one device, adds its product to an entry of float32 `stack[..., S, M, N]` in place."""
+        raise NotImplementedError(f"{self.name} cannot add to its result")
+
     def run(self, *operands: jax.Array) -> Sequence[jax.Array]:
         results = super().run(*operands)
         if self.backend == "xla" or isinstance(self, Composite) or not self.gives_activation:

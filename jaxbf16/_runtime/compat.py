@@ -280,10 +280,14 @@ def body_of(eqn: Eqn) -> Traced | None:
     return next(eqn.params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in eqn.params)
 
 
+def has_side_effect(eqn: Eqn) -> bool:
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
 def reads_an_effect(eqn: Eqn) -> bool:
     """Whether it is first-order, with a side effect and a result, as `io_callback` is."""
-    has_effect = any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
-    return has_effect and bool(eqn.outvars) and not any(core.jaxprs_in_params(eqn.params))
+    is_first_order = not any(core.jaxprs_in_params(eqn.params))
+    return has_side_effect(eqn) and bool(eqn.outvars) and is_first_order
 
 
 def is_being_staged(tree: Any) -> bool:

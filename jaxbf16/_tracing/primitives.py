@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxbf16._layers.layer import Layer
-from jaxbf16._ops.op import Gemm, Op
+from jaxbf16._ops.op import Gemm, Op, layer_among
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn
 
@@ -129,3 +129,18 @@ def last_uses(eqns: Sequence[Eqn], results: Sequence[Atom]) -> dict[Atom, int]:
 def scopes_of(eqn: Eqn) -> tuple[str, ...]:
     """The named scopes that it was traced in, within its own program."""
     return tuple(entry.name for entry in eqn.source_info.name_stack.stack)
+
+
+def is_anchoring(eqn: Eqn) -> bool:
+    """Whether it is the barrier with which a `Linearization` ties dw to its weight."""
+    is_barrier = eqn.primitive.name == "optimization_barrier"
+    return is_barrier and layer_among(scopes_of(eqn))[1]
+
+
+def anchors(eqns: Sequence[Eqn]) -> dict[Atom, Atom]:
+    """The scalar that each dw is tied to, which was made from its weight."""
+    return {
+        eqn.invars[0]: eqn.invars[1]
+        for eqn in eqns
+        if is_anchoring(eqn) and not isinstance(eqn.invars[0], Literal)
+    }

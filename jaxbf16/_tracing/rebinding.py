@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 
+from jaxbf16._core.symbolic import scan_length
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Eqn
 
@@ -28,16 +29,30 @@ def with_body(eqn: Eqn, body: Callable[[Any], Any], operands: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def shard_map_like(eqn: Eqn, body: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
-    """An operand may be a pytree, whose arrays are all divided as the original was."""
+def shard_map_like(
+    eqn: Eqn, body: Callable[..., Any], out_specs: Any, *further_specs: Any
+) -> Callable[..., Any]:
+    """An operand may be a pytree, whose arrays are all divided as the original was.
+
+    After the original's operands, it takes one for each of `further_specs`.
+    """
     params = eqn.params
     return jax.shard_map(
         body,
         mesh=params["mesh"],
-        in_specs=tuple(params["in_specs"]),
+        in_specs=(*params["in_specs"], *further_specs),
         out_specs=out_specs,
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
+    )
+
+
+def scan_like(
+    eqn: Eqn, step: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any
+) -> tuple[T, Any]:
+    params = eqn.params
+    return lax.scan(
+        step, carry, xs, scan_length(params["length"]), params["reverse"], params["unroll"]
     )
 
 
@@ -67,7 +82,7 @@ def while_like(
 
 def placed(array: Any, sharding: Any) -> Any:
     """What one of a `jit`'s `in_shardings` or `out_shardings` asks for, without the `jit`."""
-    if not isinstance(sharding, jax.sharding.Sharding):
+    if array is None or not isinstance(sharding, jax.sharding.Sharding):
         return array
     explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
     return (jax.reshard if explicit else lax.with_sharding_constraint)(array, sharding)

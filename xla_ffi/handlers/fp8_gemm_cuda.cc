@@ -11,7 +11,7 @@ namespace {
 ffi::Error MakeProblem(int device, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
                        Blocking b_blocking, ffi::AnyBuffer out, gemm::Problem& problem) {
   GemmSizes sizes;
-  RETURN_IF_ERROR(CheckGemm(device, a, b, b_scales, b_blocking, out, sizes));
+  RETURN_IF_ERROR(CheckGemm(device, a, b, b_scales, b_blocking, out, sizes, problem.stack.depth));
   const auto [batch, m, n, k] = sizes;
   const int64_t max_tiles = batch * CeilDiv(m, gemm::kWgmmaM) * CeilDiv(n, gemm::kWgmmaM);
   if (std::min({batch, m, n, k}) < 1 || k % 16 != 0 ||
@@ -80,6 +80,28 @@ ffi::Error Fp8GemmQuantizing(cudaStream_t stream, int32_t device, ffi::AnyBuffer
   return PlanAndLaunch(p, /*sm_count=*/0, device, stream);
 }
 
+// Adds each product to entry `index` of its own stack in float32 total[G * depth, M, N], in place.
+ffi::Error Fp8GemmIntoStack(cudaStream_t stream, int32_t device, ffi::AnyBuffer a,
+                            ffi::AnyBuffer a_scales, ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
+                            ffi::AnyBuffer total, ffi::AnyBuffer index,
+                            ffi::Result<ffi::AnyBuffer> out, Blocking a_blocking,
+                            Blocking b_blocking, int32_t depth) {
+  gemm::Problem p{};
+  p.stack = {static_cast<const uint32_t*>(index.untyped_data()), static_cast<uint32_t>(depth)};
+  RETURN_IF_ERROR(MakeProblem(device, a, b, b_scales, b_blocking, *out, p));
+  RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", a, a_scales, a_blocking, p.batch, p.m, p.k));
+  RETURN_IF_ERROR(CheckBuffer("fp8_gemm: index", index, {ffi::U32}, {1}));
+  p.lhs = OperandOf(a, a_scales, a_blocking);
+  p.out.addend = total.untyped_data();
+  if (depth < 1 || gemm::StoreModeFor(p) != gemm::StoreMode::kTmaReduceAdd) {
+    return Invalid(
+        "fp8_gemm: a stack must be float32, alias the result, and have an N that is a "
+        "multiple of 4, got ",
+        depth, " entries with N of ", p.n);
+  }
+  return PlanAndLaunch(p, /*sm_count=*/0, device, stream);
+}
+
 }  // namespace
 
 DEFINE_HANDLER(Jaxbf16Fp8GemmCuda, Fp8Gemm,
@@ -106,5 +128,18 @@ DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizing, Fp8GemmQuantizing,
                    .Ret<ffi::AnyBuffer>()  // a
                    .Ret<ffi::AnyBuffer>()  // a_scales
                    .Attr<bool>("power_of_two"));
+
+DEFINE_HANDLER(Jaxbf16Fp8GemmIntoStack, Fp8GemmIntoStack,
+               BindStreamAndDevice()
+                   .Arg<ffi::AnyBuffer>()  // a
+                   .Arg<ffi::AnyBuffer>()  // a_scales
+                   .Arg<ffi::AnyBuffer>()  // b
+                   .Arg<ffi::AnyBuffer>()  // b_scales
+                   .Arg<ffi::AnyBuffer>()  // total
+                   .Arg<ffi::AnyBuffer>()  // index
+                   .Ret<ffi::AnyBuffer>()  // out
+                   .Attr<Blocking>("a_blocking")
+                   .Attr<Blocking>("b_blocking")
+                   .Attr<int32_t>("depth"));
 
 }  // namespace jaxbf16

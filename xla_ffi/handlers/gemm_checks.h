@@ -37,16 +37,18 @@ inline gemm::Operand OperandOf(ffi::AnyBuffer values, ffi::AnyBuffer scales, Blo
 }
 
 // Checks the device, b and the result. The caller checks a's format and scales, because a may not
-// be in FP8 yet.
+// be in FP8 yet. With a `depth`, the result has so many matrices for each product.
 inline ffi::Error CheckGemm(int device, ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
-                            Blocking b_blocking, ffi::AnyBuffer out, GemmSizes& sizes) {
+                            Blocking b_blocking, ffi::AnyBuffer out, GemmSizes& sizes,
+                            int64_t depth = 1) {
   RETURN_IF_ERROR(CheckHopper("fp8_gemm", device));
   RETURN_IF_ERROR(CheckRank("fp8_gemm: a", a, 3));
   RETURN_IF_ERROR(CheckRank("fp8_gemm: b", b, 3));
   sizes = {a.dimensions()[0], a.dimensions()[1], b.dimensions()[1], a.dimensions()[2]};
   const auto [batch, m, n, k] = sizes;
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: b", b, b_scales, b_blocking, batch, n, k));
-  return CheckBuffer("fp8_gemm: the result", out, {ffi::BF16, ffi::F16, ffi::F32}, {batch, m, n});
+  return CheckBuffer("fp8_gemm: the result", out, {ffi::BF16, ffi::F16, ffi::F32},
+                     {batch * depth, m, n});
 }
 
 struct Addends {

@@ -155,6 +155,7 @@ class CrossEntropy(Layer):
 
     name = NAME
     weight_positions = (3,)
+    blocks_shards = True
 
     has_recipe: bool
     transposed: bool

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 
 from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
@@ -44,6 +45,19 @@ class FoldedGemm(Gemm, Composite):
         pairs = zip(operands, signature.operands, strict=True)
         [y] = self._giving(self.output.dtype)(*(fold(x, labels, self.folds) for x, labels in pairs))
         return [unfold(y, result.shape, signature.results[0], self.folds)]
+
+    @property
+    def can_add(self) -> bool:
+        return self.gemm.can_add
+
+    def add_to(self, stack: jax.Array, index: jax.Array, *operands: jax.Array) -> jax.Array:
+        signature, [result] = self.signature(), self.results(*operands)
+        of_stack = (None, *signature.results[0])
+        pairs = zip(operands, signature.operands, strict=True)
+        factors = (fold(x, labels, self.folds) for x, labels in pairs)
+        y = self.gemm.add_to(fold(stack, of_stack, self.folds), index, *factors)
+        batch = jnp.broadcast_shapes(result.shape[:-2], stack.shape[:-3])
+        return unfold(y, (*batch, *stack.shape[-3:]), of_stack, self.folds)
 
     def on_platform(self, platform: str) -> Self:
         return dataclasses.replace(self, gemm=self.gemm.on_platform(platform))

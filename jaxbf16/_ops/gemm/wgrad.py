@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax import lax
 from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Block, Quantized, scales_shape
 from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
+from jaxbf16._ops.gemm.into_stack import IntoStack
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
 from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
@@ -28,10 +29,10 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
-class _OverTokens(Gemm):
+class OverTokens(Gemm):
     """Gives `[*batch, K, N]`, or `[*batch, N, K]` if `transposed`."""
 
-    gives_activation = False
+    gives_activation, can_add = False, True
 
     token_ndim: int
     transposed: bool
@@ -39,6 +40,12 @@ class _OverTokens(Gemm):
     @property
     def tokens(self) -> tuple[str, ...]:
         return numbered("token", range(self.token_ndim))
+
+    def swapped(self) -> Self:
+        """The GEMM whose result is the transpose of this one's."""
+        spec = self.output.spec and (*self.output.spec[:-2], *self.output.spec[:-3:-1])
+        output = dataclasses.replace(self.output, spec=spec)
+        return dataclasses.replace(self, output=output, transposed=not self.transposed)
 
     def _in_order(self, of_x: T, of_dy: T) -> tuple[T, T]:
         return (of_dy, of_x) if self.transposed else (of_x, of_dy)
@@ -49,7 +56,7 @@ class _OverTokens(Gemm):
 
 
 @dataclasses.dataclass(frozen=True)
-class WgradGemm(_OverTokens, BlockwiseGemm):
+class WgradGemm(OverTokens, BlockwiseGemm):
     """Takes the values and scales of `x[*batch, K, *tokens]`, then of `dy[*batch, N, *tokens]`.
 
     Blocks run along the last token axis, which holds a whole number of them if there are others.
@@ -81,13 +88,18 @@ class WgradGemm(_OverTokens, BlockwiseGemm):
     def problem(self, *operands: jax.Array) -> Problem:
         return Problem(*self._in_order(*self._flattened(operands)), Epilogue(self.output.dtype))
 
+    def add_to(self, stack: jax.Array, index: jax.Array, *operands: jax.Array) -> jax.Array:
+        a, b = self._in_order(*self._flattened(operands))
+        op = IntoStack(self.backend, (a.block, b.block))
+        return op(*jax.tree.leaves((a, b)), stack, index)[0]
+
     def _flattened(self, operands: Sequence[jax.Array]) -> tuple[Quantized, Quantized]:
         flat = [lax.collapse(x, -self.token_ndim) for x in operands]
         return Quantized(flat[0], flat[1], self.x_block[::-1]), Quantized(flat[2], flat[3], ROW)
 
 
 @dataclasses.dataclass(frozen=True)
-class QuantizingWgrad(_OverTokens, Composite):
+class QuantizingWgrad(OverTokens, Composite):
     """Takes `x[*batch, *tokens, K]` and `dy[*batch, *tokens, N]`. Blocks start anew at a shard.
 
     Attributes:
@@ -115,12 +127,21 @@ class QuantizingWgrad(_OverTokens, Composite):
         return [Factor(name, i, functools.partial(totals, i)) for i, name in enumerate(("x", "dy"))]
 
     def expand(self, *operands: jax.Array) -> list[jax.Array]:
+        gemm, quantized = self._quantized(operands)
+        return gemm(*quantized)
+
+    def add_to(self, stack: jax.Array, index: jax.Array, *operands: jax.Array) -> jax.Array:
+        gemm, quantized = self._quantized(operands)
+        return gemm.add_to(stack, index, *quantized)
+
+    def _quantized(self, operands: Sequence[jax.Array]) -> tuple[WgradGemm, list[jax.Array]]:
+        """The GEMM that one device runs, and its operands."""
         x, dy = (
             quantizer.apply(flatten_tokens(array, self.token_ndim))[0]
             for quantizer, array in zip(self.quantizers, operands, strict=True)
         )
         op = WgradGemm(self.backend, Output(self.output.dtype), 1, self.transposed, x.block)
-        return op(*jax.tree.leaves((x.mT, dy.mT)))
+        return op, jax.tree.leaves((x.mT, dy.mT))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,14 +11,18 @@ namespace jaxbf16::gemm {
 // One thread runs this, in dense and K-grouped GEMMs.
 template <typename C, typename Scheduler>
 __device__ void StoreSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler,
-                              const CUtensorMap& map, const EpilogueParams& params, int warpgroup) {
+                              const CUtensorMap& map, const EpilogueParams& params,
+                              const StackEntry& stack, int warpgroup) {
   const int subtiles = SubtileLayout<C>::kChunks << params.stages_f32<C>();
   const int per_round = params.subtiles_per_round<C>();
   const bool reduce_add = !C::kBf16Only && params.store_mode == StoreMode::kTmaReduceAdd;
   uint32_t phase = 0;
   scheduler.ForEachWorkTile([&](const WorkTile& work) {
     if (params.bypasses_tma<C>(work)) return;
-    const TileCoord tile = scheduler.CoordOf(work);
+    TileCoord tile = scheduler.CoordOf(work);
+    if (!Scheduler::kKGrouped && reduce_add && stack.index) {
+      tile.batch = tile.batch * stack.depth + min(*stack.index, stack.depth - 1);
+    }
     const auto for_subtiles = [&](int first, int count, auto visit) {
 #pragma unroll 1
       for (int i = 0; i < count; ++i) {

@@ -33,6 +33,7 @@ struct KernelParams : C::Functor {
   OperandMaps a_maps[C::kPartsOfA], b_maps[C::kPartsOfB];
   CUtensorMap out_map;
   GatherParams gather;  // In kernels that gather, it replaces `a_maps`.
+  StackEntry stack;
 };
 
 __device__ inline TileCoord KeepInRegisters(const TileCoord& tile) {
@@ -119,7 +120,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
       } else if (params.epilogue.store_mode != StoreMode::kFused &&
                  (!split_k || IsLastCtaOfCluster()) && ElectOne()) {
         PrefetchTensorMap(&params.out_map);
-        StoreSubtiles(smem, params.scheduler, params.out_map, params.epilogue, producer_warp - 1);
+        StoreSubtiles(smem, params.scheduler, params.out_map, params.epilogue, params.stack,
+                      producer_warp - 1);
       }
     } else if (quantizes) {
       // All the remaining warps quantize B on its way into the pipeline.

@@ -105,6 +105,7 @@ cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
   params.quantize = {p.unquantized_lhs, p.m, p.k};
   const StoreMode store_mode = C::kHasFunctor ? StoreMode::kTma : StoreModeFor(p);
   params.epilogue = {p.out, p.m, p.n, store_mode, plan.swap_ab};
+  params.stack = p.stack;
 
   // Only the arrays that go through TMA get tensor maps.
   RETURN_IF_FAILED(MakeOperandMaps(params.a_maps[0], a, p, a_rows, tile.m));
@@ -112,8 +113,9 @@ cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
     RETURN_IF_FAILED(MakeOperandMaps(params.b_maps[0], b, p, b_rows, tile.n >> plan.multicast));
   }
   if (store_mode == StoreMode::kFused || !p.out.values) return cudaSuccess;
-  return MakeTensorMap(params.out_map, p.out.values, p.out.type, Scheduler::kMGrouped ? 1 : p.batch,
-                       p.m, p.n, std::min(tile.n, kWgmmaM));
+  const uint64_t matrices = Scheduler::kMGrouped ? 1 : p.batch * p.stack.depth;
+  return MakeTensorMap(params.out_map, p.out.values, p.out.type, matrices, p.m, p.n,
+                       std::min(tile.n, kWgmmaM));
 }
 
 template <typename C, typename Scheduler>

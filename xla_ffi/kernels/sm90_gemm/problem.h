@@ -38,6 +38,13 @@ struct Output {
   bool gelu = false;
 };
 
+// Makes the result [batch, depth, M, N], of which the GEMM adds to one entry along `depth` in
+// place. It needs `StoreMode::kTmaReduceAdd`.
+struct StackEntry {
+  const uint32_t* index = nullptr;  // It is on the device, as a loop's counter is.
+  uint32_t depth = 1;
+};
+
 // The axis that a grouped GEMM divides among its groups. Its `batch` is the number of groups.
 enum class Grouping : int32_t {
   kNone,
@@ -56,6 +63,7 @@ struct Problem {
   int32_t batch, m, n, k;  // K must be a multiple of 16, because TMA needs aligned rows.
   Operand lhs, rhs;
   Output out;
+  StackEntry stack;
   UnquantizedOperand unquantized_lhs;  // If given, it replaces the values and scales of lhs.
 
   // The previous kernel in the stream is still writing lhs, and allows a programmatic dependent

@@ -1,0 +1,97 @@
+"""An FP8 GEMM that adds its product to one entry of a float32 stack, as a scan's step must.
+
+Around a GEMM that took only the entry, XLA would copy that out of the stack and back.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbf16._core.dtypes import F32, Shaped
+from jaxbf16._core.quantized import ROW_MAJOR, Block, Quantized, blocking_code
+from jaxbf16._core.symbolic import is_symbolic
+from jaxbf16._ops.gemm import sm90
+from jaxbf16._ops.gemm.fp8 import Fp8Gemm
+from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
+from jaxbf16._ops.op import Op, Output, Result
+from jaxbf16._runtime.backends import Backend
+from jaxbf16._sharding.latency import gemm_call
+from jaxbf16._sharding.plan import Signature
+
+N_MULTIPLE = 4  # TMA needs rows of float32 to be aligned to 16 bytes.
+
+
+def add_to_entry(stack: jax.Array, index: jax.Array, term: jax.Array) -> jax.Array:
+    """For `stack[..., S, M, N]` and `term[..., M, N]`. XLA does this in place, in one pass."""
+    term, at = term[..., None, :, :].astype(F32), index.reshape(())
+    stack = jnp.broadcast_to(stack, jnp.broadcast_shapes(stack.shape, term.shape))
+    entry = lax.dynamic_slice_in_dim(stack, at, 1, -3)
+    return lax.dynamic_update_slice_in_dim(stack, entry + term, at, -3)
+
+
+@dataclasses.dataclass(frozen=True)
+class IntoStack(Op):
+    """Takes the leaves of `a[..., M, K]` and `b[..., N, K]`, `stack[..., S, M, N]`, and one index.
+
+    It runs on one device, inside an `AccumulatingGemm`.
+    """
+
+    name = "into_stack"
+    native_backends = ("cuda", "cublaslt")
+
+    blocks: tuple[Block, Block]
+
+    def signature(self) -> Signature:
+        return Signature(["mk", "mk", "nk", "nk", "smn", ""], ["smn"])
+
+    def results(self, *operands: Shaped) -> list[Result]:
+        batch = jnp.broadcast_shapes(*(x.shape[: operands[-1].ndim] for x in operands))
+        return [Result((*batch, *operands[4].shape[-3:]), F32)]
+
+    def choose_backend(self, *operands: Shaped) -> Backend:
+        return super().choose_backend(*operands) if self._has_kernel(*operands) else "xla"
+
+    def xla(self, *operands: jax.Array) -> list[jax.Array]:
+        """The product is still that of `backend`."""
+        *factors, stack, index = operands
+        gemm = Fp8Gemm(self.backend, Output(F32), self.blocks)
+        if stack.shape[-3] > 1:
+            return [add_to_entry(stack, index, gemm(*factors)[0])]
+        [total] = dataclasses.replace(gemm, accumulates=True)(*factors, stack[..., 0, :, :])
+        return [total[..., None, :, :]]
+
+    cublaslt = xla
+
+    def cuda(self, *operands: jax.Array) -> list[jax.Array]:
+        *factors, stack, index = operands
+        flat = [x.reshape(-1, *x.shape[-2:]) for x in (*factors, stack)]
+        pairs = map(Quantized, flat[0:4:2], flat[1:4:2], self.blocks)
+        a, b = (padded(q, 1, K_MULTIPLE) for q in pairs)
+        sm90.check_sizes("fp8_gemm", a.shape, b.shape)
+        call = gemm_call(
+            "jaxbf16_fp8_gemm_into_stack",
+            jax.ShapeDtypeStruct(flat[-1].shape, F32),
+            2 * a.values.size * b.shape[1],
+            input_layouts=[*layouts_of(a, b), ROW_MAJOR, (0,)],
+            input_output_aliases={4: 0},
+        )
+        total = call(
+            *jax.tree.leaves((a, b)),
+            flat[-1],
+            index.reshape(1),
+            a_blocking=blocking_code(a.block),
+            b_blocking=blocking_code(b.block),
+            depth=np.int32(stack.shape[-3]),
+        )
+        return [total.reshape(stack.shape)]
+
+    @staticmethod
+    def _has_kernel(*operands: Shaped) -> bool:
+        *factors, stack, _ = operands
+        if is_symbolic(*factors[0].shape) or stack.shape[-3] == 1:
+            return False
+        broadcasts = any(x.shape[:-2] != stack.shape[:-3] for x in factors)
+        return not broadcasts and stack.shape[-1] % N_MULTIPLE == 0

@@ -1,0 +1,138 @@
+"""`accumulate_gradients`: the mean loss and gradients of a batch that is taken in parts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxbf16._core.checks import check_bool, check_positive_int
+from jaxbf16._core.dtypes import F32, is_narrow
+from jaxbf16._core.leaves import path_of
+from jaxbf16._optim.accumulation import hoisting
+from jaxbf16._optim.accumulation.adding import Adder
+from jaxbf16._optim.accumulation.totals import Slot, finished
+from jaxbf16._sharding.specs import mesh_of, reshape, shard_count, spec_of, with_spec
+from jaxbf16._tracing.functions import trace_on_arrays
+
+NAME = "accumulate_gradients"
+
+
+def accumulate_gradients(
+    fn: Callable[[Any, Any], Any], microbatches: int, *, has_aux: bool = False
+) -> Callable[[Any, Any], tuple[Any, Any]]:
+    """`jax.value_and_grad(fn)`, averaged over equal parts of the batch, which run one at a time.
+
+    Gradients are added in float32. Each weight is quantized once for all the parts, and the GEMM
+    for its gradient adds to the total in place. That also holds under `autocast`, which goes around
+    `fn`, and for layers in a `scan` or a `checkpoint`.
+
+    Args:
+        fn: Takes the parameters and a batch, and gives a scalar. It is pure, as for `jit`.
+        microbatches: How many parts. The first holds the first rows of each of the batch's arrays.
+        has_aux: Whether `fn` gives a pair, of that scalar and a pytree of arrays.
+
+    Returns:
+        A function of the parameters and the whole batch, a pytree of arrays with one leading axis.
+        It gives the mean of the losses, and the mean of the gradients in float32. With `has_aux`,
+        the loss comes in a pair, whose further arrays have a leading axis for the parts.
+
+    >>> accumulate_gradients(lambda w, x: (w * x).mean(), 2)(jnp.bfloat16(1), jnp.arange(4.0))
+    (Array(1.5, dtype=float32), Array(1.5, dtype=float32))
+    """
+    if not callable(fn):
+        raise TypeError(f"{NAME}: fn must be callable, got {type(fn).__name__}")
+    count = check_positive_int(f"{NAME}: microbatches", microbatches)
+    check_bool(f"{NAME}: has_aux", has_aux)
+
+    @jax.jit(inline=True)
+    def accumulated(params: Any, batch: Any) -> tuple[Any, Any]:
+        parts = _in_parts(batch, count)
+        first = jax.tree.map(lambda x: x[0], parts)
+        forward = _with_weights_quantized(fn, params, first, count)
+
+        def differentiated(part: Any) -> tuple[Any, Any]:
+            value, gradients = jax.value_and_grad(forward, has_aux=has_aux)(params, part)
+            return gradients, value
+
+        traced, (_, value_type) = jax.make_jaxpr(differentiated, return_shape=True)(first)
+        leaves, structure = jax.tree.flatten(params)
+        adder = Adder(traced, {i: Slot(i) for i in range(len(leaves))})
+
+        def add(totals: list[jax.Array], part: Any) -> tuple[list[jax.Array], Any]:
+            results, totals = adder.run(jax.tree.leaves(part), totals)
+            return totals, jax.tree.unflatten(
+                jax.tree.structure(value_type), results[len(leaves) :]
+            )
+
+        totals, values = lax.scan(add, [slot.zeros() for slot in adder.slots], parts)
+        sums = finished(adder.slots, totals)
+        gradients = [_placed_like(leaf, sums.get(i), count) for i, leaf in enumerate(leaves)]
+        loss = (values[0] if has_aux else values).mean(0)
+        return (loss, values[1]) if has_aux else loss, jax.tree.unflatten(structure, gradients)
+
+    return accumulated
+
+
+def _in_parts(batch: Any, count: int) -> Any:
+    lengths = {path_of(keys): x.shape[:1] for keys, x in jax.tree.leaves_with_path(batch)}
+    if len(set(lengths.values())) != 1 or () in lengths.values():
+        raise ValueError(
+            f"{NAME}: the batch must be arrays with one leading axis, got shapes "
+            f"{jax.tree.map(jnp.shape, batch)}. Let fn close over what all the parts share."
+        )
+    for x in jax.tree.leaves(batch):
+        shards = shard_count(mesh_of(x), spec_of(jax.typeof(x))[0])
+        if len(x) == 0 or len(x) % (count * shards):
+            across = f", each in {shards} shards" * (shards > 1)
+            raise ValueError(
+                f"{NAME}: a batch of {len(x)} cannot be cut into {count} equal parts{across}"
+            )
+    return jax.tree.map(functools.partial(_stacked_parts, count), batch)
+
+
+def _stacked_parts(count: int, x: jax.Array) -> jax.Array:
+    """Each device gets a share of every part."""
+    (rows, *others), length = spec_of(jax.typeof(x)), len(x) // count
+    spec = (), rows, *others
+    if not _has_automatic_axes(x):
+        return reshape(x, (count, length, *x.shape[1:]), spec)
+    # From a reshape, XLA would infer that each device has some whole parts. From a gather, nothing.
+    interleaved = reshape(x, (length, count, *x.shape[1:]), (rows, (), *others)).swapaxes(0, 1)
+    placed = jax.typeof(interleaved).sharding if mesh_of(x).explicit_axes else None
+    parts = x.at[np.arange(len(x)).reshape(count, length)].get(out_sharding=placed)
+    return _sharded_like(interleaved, parts)
+
+
+def _has_automatic_axes(x: jax.Array) -> bool:
+    mesh = mesh_of(x)
+    return shard_count(mesh, mesh.auto_axes) > 1
+
+
+def _with_weights_quantized(
+    fn: Callable[[Any, Any], Any], params: Any, part: Any, count: int
+) -> Callable[[Any, Any], Any]:
+    """`fn`, for these parameters alone."""
+    call = trace_on_arrays(NAME, fn, (params, part), {})
+    fixed = [*jax.tree.leaves(params), *(None for _ in jax.tree.leaves(part))]
+    weights = hoisting.quantize_weights(call.traced, fixed) if count > 1 else {}
+    return lambda *args: call.result(hoisting.run(call.traced, jax.tree.leaves(args), weights))
+
+
+def _placed_like(param: jax.Array, total: jax.Array | None, count: int) -> jax.Array:
+    """The mean gradient. Nothing else may tell XLA to shard its total."""
+    dtype = F32 if is_narrow(param.dtype) else param.dtype
+    if total is None:
+        return jnp.zeros_like(param, dtype)
+    return _sharded_like(param.astype(dtype), total.astype(dtype)) / count
+
+
+def _sharded_like(other: jax.Array, x: jax.Array) -> jax.Array:
+    """x itself. XLA propagates automatic shardings through this choice."""
+    if not _has_automatic_axes(other):
+        return x
+    always = lax.optimization_barrier(jnp.array(True))  # A constant would be folded before that.
+    return jnp.where(always, x, with_spec(other, spec_of(jax.typeof(x))))
