@@ -17,6 +17,8 @@ from case import (
     label,
     normal,
 )
+from corrected_adamw import corrected_adamw
+from timer import Contender
 
 import jaxbf16
 from jaxbf16 import Quantized
@@ -74,3 +76,36 @@ def clipping(sizes: Sizes) -> Iterator[Case]:
         jitted(name, way.update, [(tree, way.init(tree))], moved) for name, way in ways.items()
     ]
     yield Case(f"{len(tree)} leaves", "TB/s", contenders)
+
+
+def adamw(sizes: Sizes) -> Iterator[Case]:
+    """A step on four of Llama-3-8B's largest matrices. The work is the bytes that it must move."""
+    narrow = [normal(seed, sizes(4096, 14336)) for seed in range(4)]
+
+    def contender(name: str, optimizer: optax.GradientTransformation, dtype: Any) -> Contender:
+        params, gradients = ([0.02 * w.astype(dtype) for w in narrow] for _ in range(2))
+        state = [params, jax.jit(optimizer.init)(params)]
+
+        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        def step(params: Any, moments: Any, gradients: Any) -> Any:
+            updates, moments = optimizer.update(gradients, moments, params)
+            params = optax.apply_updates(params, updates)
+            return [params, moments], params[0][0, 0]
+
+        compiled = step.lower(*state, gradients).compile()
+
+        def launch() -> jax.Array:
+            state[:], done = compiled(*state, gradients)
+            return done
+
+        return Contender(
+            name, launch, sum(x.nbytes for x in jax.tree.leaves([state, state, gradients]))
+        )
+
+    contenders = [
+        jitted("copy", jnp.copy, [(jnp.stack(narrow),)], 2 * sum(w.nbytes for w in narrow)),
+        contender("Optax in float32", optax.adamw(1e-6), jnp.float32),
+        contender("adamw", jaxbf16.adamw(1e-6), jnp.bfloat16),
+        contender("a correction and 8-bit moments", corrected_adamw(1e-6), jnp.bfloat16),
+    ]
+    yield Case(f"4 x {label(narrow[0].shape)}", "TB/s", contenders)

@@ -59,7 +59,8 @@ def main() -> None:
     title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(title)
     results: dict[str, list[Row]] = {}
-    for suite in sorted(arguments.suites or SUITES, key=lambda name: name != "whole_model"):
+    # PyTorch runs for the whole models, and needs the GPU's memory to be free.
+    for suite in sorted(arguments.suites or SUITES, key=lambda name: "whole_model" not in name):
         tables: dict[str, list[Row]] = {}
         for case in SUITES[suite](Sizes(arguments.shrink)):
             for load in case.loads:

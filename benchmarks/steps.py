@@ -11,9 +11,9 @@ import optax
 from case import LONG_TURN, Case, Sizes, forward_and_backward, jitted, label, peak_memory
 from timer import Contender
 
-from jaxbf16 import Recipe, autocast, matmul, monitor
+from jaxbf16 import Recipe, accumulate_gradients, autocast, matmul, monitor
 
-BLOCKS = 4
+BLOCKS, MICROBATCHES = 4, 8
 
 Model = Callable[[Any, jax.Array], jax.Array]  # Of parameters and x.
 
@@ -43,6 +43,35 @@ def block_with_bf16_weights(sizes: Sizes) -> Iterator[Case]:
         for name, fn in ways.items()
     ]
     yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def microbatches(sizes: Sizes) -> Iterator[Case]:
+    """The baseline casts its weights once, and XLA adds each bf16 gradient to a float32 total."""
+    [params], x, dy, flops = llama.inputs(sizes)
+    batch = [jnp.concatenate([jnp.roll(a, i, 1) for i in range(MICROBATCHES)]) for a in (x, dy)]
+
+    def loss(block: Model, params: llama.Params, part: list[jax.Array]) -> jax.Array:
+        return (block(params, part[0]) * part[1]).sum(dtype=jnp.float32)
+
+    def in_bf16(params: llama.Params, batch: list[jax.Array]) -> Any:
+        narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16) if w.ndim > 1 else w, params)
+
+        def add(total: llama.Params, part: list[jax.Array]) -> Any:
+            value, gradients = jax.value_and_grad(loss, 1)(llama.block, narrow, part)
+            return optax.tree.add(total, optax.tree.cast(gradients, jnp.float32)), value
+
+        parts = [a.reshape(MICROBATCHES, *x.shape) for a in batch]
+        total, values = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
+        return values.mean(), optax.tree.scale(1 / MICROBATCHES, total)
+
+    blocks = {name: WAYS[name] for name in list(WAYS)[1:]}
+    blocks["autocast"] = autocast(llama.by_hand_in_bf16, fp8=Recipe())
+    ways: dict[str, Callable[..., Any]] = {"bf16": in_bf16}
+    for name, block in blocks.items():
+        ways[name] = accumulate_gradients(functools.partial(loss, block), MICROBATCHES)
+    work = MICROBATCHES * flops
+    contenders = [jitted(name, fn, [(params, batch)], work) for name, fn in ways.items()]
+    yield Case(f"{MICROBATCHES} x Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
 
 
 def monitored(sizes: Sizes) -> Iterator[Case]:

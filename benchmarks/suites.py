@@ -15,7 +15,8 @@ import whole_model
 from case import Case, Sizes
 
 SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
-    "whole_model": whole_model.whole_model,  # It runs first, while the GPU's memory is free.
+    "whole_model": whole_model.whole_model,
+    "whole_model_adamw": whole_model.with_adamw,
     "head": whole_model.head,
     "large_gemm": gemms.large,
     "small_gemm": gemms.small,
@@ -41,6 +42,8 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "bf16_block": steps.block_with_bf16_weights,
     "monitor": steps.monitored,
     "step": steps.step,
+    "microbatches": steps.microbatches,
+    "adamw": bandwidth.adamw,
     "clipping": bandwidth.clipping,
     "collectives": sharded.collectives,
     "sharded_step": sharded.step,

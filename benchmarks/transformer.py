@@ -1,4 +1,4 @@
-"""Two whole language models, written as users write them, with float32 parameters."""
+"""Two whole language models, written as users write them."""
 
 import functools
 from collections.abc import Callable
@@ -90,7 +90,7 @@ def random_params(model: Architecture, scanned: bool) -> Params:
 def rms_norm(x: Array, gain: Array) -> Array:
     wide = x.astype(jnp.float32)
     wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)
-    return (wide * gain[None, None]).astype(x.dtype)
+    return (wide * gain[None, None].astype(jnp.float32)).astype(x.dtype)
 
 
 def rotated(x: Array) -> Array:
@@ -123,10 +123,18 @@ def loss(params: Params, tokens: Array, parts: Parts = PLAIN, recomputes: bool =
     return parts.cross_entropy(rms_norm(x, params["norm"]), head.mT, tokens[:, 1:])
 
 
-OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-6))
+# By the dtype of the parameters.
+OPTIMIZERS = {
+    "float32": optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-6)),
+    "bfloat16": optax.chain(jaxbf16.clip_by_global_norm(1.0), jaxbf16.adamw(1e-6)),
+}
+
+
+def optimizer_of(params: Params) -> optax.GradientTransformation:
+    return OPTIMIZERS[params["norm"].dtype.name]
 
 
 def step(loss: Callable[..., Array], params: Params, state: Any, tokens: Array) -> Any:
     value, gradients = jax.value_and_grad(loss)(params, tokens)
-    updates, state = OPTIMIZER.update(gradients, state, params)
+    updates, state = optimizer_of(params).update(gradients, state, params)
     return (optax.apply_updates(params, updates), state), value

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import json
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 import transformer
 from case import LONG_TURN, Case, Rival, Sizes, jitted, label, normal, peak_memory
 from timer import Contender, Timing
@@ -24,7 +26,9 @@ TURN, TORCHAO_SECONDS = 0.75, 2.5  # A step takes a fifth of a second.
 in_fp8 = functools.partial(jaxbf16.autocast, fp8=jaxbf16.Recipe())
 with_our_layers = functools.partial(transformer.loss, parts=OURS)
 
-WAYS: dict[str, Callable[..., jax.Array]] = {
+Ways = dict[str, Callable[..., jax.Array]]
+
+WAYS: Ways = {
     "bf16": transformer.loss,
     "autocast": in_fp8(transformer.loss),
     "our layers": with_our_layers,
@@ -33,32 +37,39 @@ WAYS: dict[str, Callable[..., jax.Array]] = {
 
 
 def whole_model(sizes: Sizes) -> Iterator[Case]:
-    """Both passes, clipping and AdamW. The work is the tokens."""
+    """Both passes, clipping and AdamW, with float32 parameters. The work is the tokens."""
+    return cases(sizes, WAYS, ["unrolled", "scanned"], jnp.float32)
+
+
+def with_adamw(sizes: Sizes) -> Iterator[Case]:
+    """The same with bf16 parameters and `jaxbf16.adamw`. The rival's stay in float32."""
+    ways = {name: WAYS[name] for name in ("autocast", "our layers")}
+    return cases(sizes, ways, ["unrolled"], jnp.bfloat16)
+
+
+def cases(sizes: Sizes, ways: Ways, forms: list[str], dtype: Any) -> Iterator[Case]:
     [length] = sizes(LENGTH)
     # JAX keeps the memory that it has once taken, so PyTorch goes first.
     rivals = {
         name: torchao(own) if sizes.shrink == 1 else None for name, own in ARCHITECTURES.items()
     }
-    for name, model in ARCHITECTURES.items():
-        for form in ("unrolled", "scanned"):
-            state: list[Any] = []
-            contenders = take_turns(model.shrunk(sizes), form == "scanned", length, state)
-            yield Case(f"{name}, {form}", "tokens/s", contenders, TURN, rival=rivals[name])
-            state.clear()
+    for (name, whole), form in itertools.product(ARCHITECTURES.items(), forms):
+        model = whole.shrunk(sizes)
+        state = [optax.tree.cast(transformer.random_params(model, form == "scanned"), dtype)]
+        contenders = take_turns(model, ways, length, state)
+        yield Case(f"{name}, {form}", "tokens/s", contenders, TURN, rival=rivals[name])
+        state.clear()
 
 
-def take_turns(
-    model: Architecture, scanned: bool, length: int, state: list[Any]
-) -> list[Contender]:
-    """Contenders that train one model, which they keep in `state`."""
-    params = transformer.random_params(model, scanned)
-    state[:] = params, jax.jit(transformer.OPTIMIZER.init)(params)
+def take_turns(model: Architecture, ways: Ways, length: int, state: list[Any]) -> list[Contender]:
+    """Contenders that train the parameters in `state`, where they keep the optimizer's too."""
+    state.append(jax.jit(transformer.optimizer_of(state[0]).init)(state[0]))
     tokens = jax.random.randint(jax.random.key(0), (BATCH, length + 1), 0, model.vocabulary)
     steps = [
         jax.jit(functools.partial(transformer.step, loss), donate_argnums=(0, 1)).lower(
             *state, tokens
         )
-        for loss in WAYS.values()
+        for loss in ways.values()
     ]
 
     def contender(name: str, step: jax.stages.Lowered) -> Contender:
@@ -72,9 +83,10 @@ def take_turns(
         return Contender(name, launch, work, memory=peak_memory(compiled), fills_queue=True)
 
     with ThreadPoolExecutor() as pool:  # An unrolled model takes long to compile.
-        return list(pool.map(contender, WAYS, steps))
+        return list(pool.map(contender, ways, steps))
 
 
+@functools.cache
 def torchao(model: Architecture) -> Rival | None:
     if importlib.util.find_spec("torchao") is None:
         return None
