@@ -19,6 +19,7 @@ from reference import BF16, COLUMN, E4M3, E5M2, F16, F32, ROW, TILE, random_quan
 
 from jaxbf16 import Recipe, fp8_gemm, moe
 from jaxbf16._ops.gemm.fp8 import Fp8Gemm
+from jaxbf16._ops.gemm.into_stack import IntoStack
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
 from jaxbf16._ops.gemm.summed import SummedGemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
@@ -47,6 +48,8 @@ def launches(m, n, k, rng):
         yield SummedGemm("cuda", Output(dtype), parts(3)), [pair] * 3
     in_rows = (Fp8Gemm("cuda", Output(F32), (ROW, ROW)),) * 2
     yield SummedGemm("cuda", Output(F32), in_rows), [x, random_quantized(rng, (n, k), ROW)] * 2
+    for dy in (w, random_quantized(rng, (n, k), ROW)):
+        yield IntoStack("cuda", (ROW, dy.block)), (x, dy, np.ones((3, m, n), F32), np.uint32(2))
     for keeps in (True, False):
         to_rows = QuantizeSwiglu("cuda", E4M3, True, ROW)
         yield SwigluGemm("cuda", Output(BF16), parts(2, BF16), to_rows, keeps), (x, w, w)
