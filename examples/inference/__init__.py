@@ -1,1 +1,1 @@
-"""The parts of examples/generate.py."""
+"""The parts of examples/generate.py. examples/finetune.py trains the same model."""

@@ -22,6 +22,7 @@ class Architecture:
     epsilon: float
     tied: bool
     head_norms: bool
+    biased: tuple[str, ...]  # The projections that have a bias, if their weights are new.
     frequencies: tuple[float, ...]
     max_length: int
     length_setting: str
@@ -55,10 +56,18 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
         epsilon=_number(config, "rms_norm_eps", 1e-6),
         tied=config.get("tie_word_embeddings", False),
         head_norms=config["model_type"] == "qwen3",
+        biased=_biased(config),
         frequencies=tuple(_rotary_frequencies(config, head_dim).tolist()),
         max_length=min(limits.values()),
         length_setting=min(limits, key=limits.__getitem__),
     )
+
+
+def _biased(config: Mapping[str, Any]) -> tuple[str, ...]:
+    if config["model_type"] == "qwen2":
+        return "q_proj", "k_proj", "v_proj"
+    attention = ("q_proj", "k_proj", "v_proj", "o_proj") if config.get("attention_bias") else ()
+    return attention + (("gate_proj", "up_proj", "down_proj") if config.get("mlp_bias") else ())
 
 
 def _number(config: Mapping[str, Any], setting: str, default: float | None = None) -> float:

@@ -1,6 +1,7 @@
-"""The Llama decoder on one sequence, with a cache of keys and values."""
+"""The Llama decoder: on whole sequences for training, or on one with a cache of keys and values."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +9,12 @@ from jax import lax
 
 import jaxbf16
 from inference.architecture import Architecture
-from inference.weights import Layer, Params, Tensor
+from inference.weights import Layer, Params, Tensor, is_stack
 
 # Inputs have outliers, and a full scale keeps each block's largest value exact.
 RECIPE = jaxbf16.Recipe(power_of_two=False)
+
+T = TypeVar("T")
 
 
 class Cache(NamedTuple):
@@ -31,27 +34,45 @@ def linear(x: jax.Array, w: Tensor) -> jax.Array:
     return jaxbf16.matmul(x, w.mT, recipe=RECIPE) if isinstance(w, jaxbf16.Quantized) else x @ w.mT
 
 
+def forward(
+    model: Architecture, params: Params, tokens: jax.Array, *, recompute: bool = False
+) -> jax.Array:
+    """The hidden states of `tokens[batch, length]`. With `recompute`, layers keep only inputs."""
+    kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+    def block(x: jax.Array, layer: Layer) -> jax.Array:
+        q, k, v = _queries_keys_values(model, layer, x, jnp.arange(tokens.shape[1]))
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
+        return _after_attention(model, layer, x, mixed)
+
+    x = _through_layers(
+        jax.checkpoint(block) if recompute else block, params.embedding[tokens], params
+    )
+    return _norm(model, x, params.norm)
+
+
 def decode(
     model: Architecture, params: Params, tokens: jax.Array, cache: Cache
 ) -> tuple[jax.Array, Cache]:
     """The hidden states of `tokens`, which follow those in the cache, and the longer cache."""
+    positions = cache.length + jnp.arange(len(tokens))
+    mask = (jnp.arange(cache.keys.shape[1])[None] <= positions[:, None])[None, None]
 
-    def block(
-        carry: tuple[jax.Array, Cache, int], layer: Layer
-    ) -> tuple[tuple[jax.Array, Cache, int], None]:
+    def block(carry: tuple[jax.Array, Cache, int], layer: Layer) -> tuple[jax.Array, Cache, int]:
         x, cache, depth = carry
-        normed = _norm(model, x, layer["input_layernorm.weight"])
-        attended, cache = _attend(model, layer, normed, cache, depth)
-        x += attended
-        normed = _norm(model, x, layer["post_attention_layernorm.weight"])
-        gate, up = (_project(layer, f"mlp.{name}_proj", normed) for name in ("gate", "up"))
-        x += _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up)
-        return (x, cache, depth + 1), None
+        q, k, v = _queries_keys_values(model, layer, x, positions)
+        corner = (depth, cache.length, 0, 0)
+        keys = lax.dynamic_update_slice(cache.keys, k[None], corner)
+        values = lax.dynamic_update_slice(cache.values, v[None], corner)
+        with jax.numpy_dtype_promotion("standard"):  # JAX's attention fails under "strict"
+            mixed = jax.nn.dot_product_attention(q, keys[depth], values[depth], mask=mask)
+        return (
+            _after_attention(model, layer, x, mixed),
+            Cache(keys, values, cache.length),
+            depth + 1,
+        )
 
-    carry = params.embedding[tokens], cache, 0
-    for stack in params.stacks:
-        carry, _ = lax.scan(block, carry, stack)
-    x, cache, _ = carry
+    x, cache, _ = _through_layers(block, (params.embedding[tokens], cache, 0), params)
     return _norm(model, x, params.norm), cache._replace(length=cache.length + len(tokens))
 
 
@@ -62,9 +83,22 @@ def to_logits(params: Params, hidden: jax.Array) -> jax.Array:
     return jnp.matmul(hidden, head.mT, preferred_element_type=jnp.float32)
 
 
+def _through_layers(block: Callable[[T, Layer], T], carry: T, params: Params) -> T:
+    for layer in params.layers:
+        if is_stack(layer):
+            carry, _ = lax.scan(lambda carry, own: (block(carry, own), None), carry, layer)
+        else:
+            carry = block(carry, layer)
+    return carry
+
+
 def _project(layer: Layer, module: str, x: jax.Array) -> jax.Array:
-    y, bias = linear(x, layer[f"{module}.weight"]), layer.get(f"{module}.bias")
-    return y if bias is None else y + bias[None]
+    y = linear(x, layer[f"{module}.weight"])
+    if f"{module}.lora_A" in layer:
+        y += x @ layer[f"{module}.lora_A"].mT @ layer[f"{module}.lora_B"].mT
+    if f"{module}.bias" in layer:
+        y += jnp.broadcast_to(layer[f"{module}.bias"], y.shape)
+    return y
 
 
 def _norm(model: Architecture, x: jax.Array, gain: jax.Array) -> jax.Array:
@@ -75,28 +109,31 @@ def _norm(model: Architecture, x: jax.Array, gain: jax.Array) -> jax.Array:
 
 def _rotate(model: Architecture, x: jax.Array, positions: jax.Array) -> jax.Array:
     angles = positions.astype(jnp.float32)[:, None, None] * jnp.array([[model.frequencies]])
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    cos, sin = (lax.broadcast_to_rank(turn(angles), x.ndim) for turn in (jnp.cos, jnp.sin))
     a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(x.dtype)
 
 
-def _attend(
-    model: Architecture, layer: Layer, x: jax.Array, cache: Cache, depth: int
-) -> tuple[jax.Array, Cache]:
-    positions = cache.length + jnp.arange(len(x))
+def _queries_keys_values(
+    model: Architecture, layer: Layer, x: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    normed, in_heads = (
+        _norm(model, x, layer["input_layernorm.weight"]),
+        (*x.shape[:-1], -1, model.head_dim),
+    )
     q, k, v = (
-        _project(layer, f"self_attn.{name}_proj", x).reshape(len(x), -1, model.head_dim)
-        for name in "qkv"
+        _project(layer, f"self_attn.{name}_proj", normed).reshape(in_heads) for name in "qkv"
     )
     if model.head_norms:
         q = _norm(model, q, layer["self_attn.q_norm.weight"])
         k = _norm(model, k, layer["self_attn.k_norm.weight"])
-    q, k = _rotate(model, q, positions), _rotate(model, k, positions)
-    corner = (depth, cache.length, 0, 0)
-    keys = lax.dynamic_update_slice(cache.keys, k[None], corner)
-    values = lax.dynamic_update_slice(cache.values, v[None], corner)
-    mask = jnp.arange(keys.shape[1])[None] <= positions[:, None]
-    with jax.numpy_dtype_promotion("standard"):  # JAX's attention fails under "strict"
-        mixed = jax.nn.dot_product_attention(q, keys[depth], values[depth], mask=mask[None, None])
-    output = _project(layer, "self_attn.o_proj", mixed.reshape(len(x), -1))
-    return output, Cache(keys, values, cache.length)
+    return _rotate(model, q, positions), _rotate(model, k, positions), v
+
+
+def _after_attention(
+    model: Architecture, layer: Layer, x: jax.Array, mixed: jax.Array
+) -> jax.Array:
+    x += _project(layer, "self_attn.o_proj", lax.collapse(mixed, -2))
+    normed = _norm(model, x, layer["post_attention_layernorm.weight"])
+    gate, up = (_project(layer, f"mlp.{name}_proj", normed) for name in ("gate", "up"))
+    return x + _project(layer, "mlp.down_proj", jax.nn.silu(gate) * up)

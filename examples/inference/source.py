@@ -1,5 +1,6 @@
 """A model's folder: fetching it, and its settings, tokenizer and chat template."""
 
+import contextlib
 import datetime
 import json
 from collections.abc import Iterable, Iterator
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import huggingface_hub
+import huggingface_hub.errors
 import jinja2
 import jinja2.sandbox
 import tokenizers
@@ -14,17 +16,39 @@ import tokenizers
 # The class that encodes and decodes differs between tokenizers 0.x and 1.x, and both are in use.
 Tokenizer = Any
 
+# What a model may have beside config.json and its weights.
+COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "generation_config.json"),
+)
 
-def find_folder(name: str) -> Path:
+
+def find_folder(name: str, *, weights: bool = True) -> Path:
+    """Files are fetched by name, for a mirror of the hub may be unable to list them."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+
+    def fetch(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+
+    def fetch_if_there(file: str) -> Path | None:
+        with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+            return fetch(file)
+        return None
+
     try:
-        files = ["*.json", "*.jinja", "model*.safetensors"]
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+        folder = fetch("config.json").parent
+        for file in COMPANIONS:
+            fetch_if_there(file)
+        if weights and not fetch_if_there("model.safetensors"):
+            index = read_settings(fetch("model.safetensors.index.json"))
+            for shard in sorted(set(index["weight_map"].values())):
+                fetch(shard)
     except (ValueError, OSError) as error:
         raise ValueError(
             f"{name!r} is not a folder, and the hub did not give it: {error}"
         ) from None
+    return folder
 
 
 def read_settings(file: Path, *, optional: bool = False) -> dict[str, Any]:

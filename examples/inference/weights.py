@@ -1,6 +1,7 @@
-"""Turns a checkpoint's tensors into the model's parameters, wide or in FP8."""
+"""Turns a checkpoint's tensors into the model's parameters, wide or in FP8, and back."""
 
 import itertools
+import operator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,22 +19,30 @@ Layer = dict[str, Any]
 
 class Params(NamedTuple):
     embedding: jax.Array
-    # Runs of like layers, each stacked for a scan. A checkpoint may leave some layers wide.
-    stacks: list[Layer]
+    layers: list[Layer]  # Each is one layer, or a run of like layers that is stacked for a scan.
     norm: jax.Array
     head: Tensor | None
+
+
+def is_stack(layer: Layer) -> bool:
+    return layer["input_layernorm.weight"].ndim == 2
 
 
 def load_params(
     folder: Path, model: Architecture, *, fp8: bool, dtype: DTypeLike = jnp.bfloat16
 ) -> Params:
-    """With `fp8`, a wide checkpoint's projections are quantized, and an FP8 one is kept."""
-    tensors = jaxbf16.load_checkpoint(folder)
+    return stacked(to_params(jaxbf16.load_checkpoint(folder), model, fp8=fp8, dtype=dtype))
+
+
+def to_params(
+    tensors: dict[str, Tensor], model: Architecture, *, fp8: bool, dtype: DTypeLike = jnp.bfloat16
+) -> Params:
+    """Empties `tensors`. With `fp8`, wide projections are quantized, unless some already are."""
     quantize = fp8 and not any(isinstance(x, Quantized) for x in tensors.values())
 
     def take(name: str, shape: tuple[int, ...], may_be_fp8: bool = False) -> Any:
         if name not in tensors:
-            raise ValueError(f"{folder} lacks the tensor {name!r}")
+            raise ValueError(f"the checkpoint lacks the tensor {name!r}")
         x = tensors.pop(name)
         if x.shape != shape:
             raise ValueError(f"{name!r} has shape {x.shape}, but config.json implies {shape}")
@@ -53,14 +62,54 @@ def load_params(
     has_head = not model.tied or "lm_head.weight" in tensors
     params = Params(
         embedding=take("model.embed_tokens.weight", table),
-        stacks=_stack([take_layer(f"model.layers.{i}.") for i in range(model.layers)]),
+        layers=[take_layer(f"model.layers.{i}.") for i in range(model.layers)],
         norm=take("model.norm.weight", (model.width,)),
         head=take("lm_head.weight", table, True) if has_head else None,
     )
     # Rotary tables follow from the config, and activations are scaled afresh at each call.
     if unused := [n for n in tensors if not n.endswith((".inv_freq", ".input_scale"))]:
-        raise ValueError(f"{folder} has tensors that are not supported, such as {unused[0]!r}")
+        raise ValueError(
+            f"the checkpoint has tensors that are not supported, such as {unused[0]!r}"
+        )
     return params
+
+
+def to_tensors(params: Params) -> dict[str, Tensor]:
+    layers = [
+        jax.tree.map(operator.itemgetter(i if is_stack(layer) else ...), layer)
+        for layer in params.layers
+        for i in range(len(layer["input_layernorm.weight"]) if is_stack(layer) else 1)
+    ]
+    return {
+        "model.embed_tokens.weight": params.embedding,
+        **{
+            f"model.layers.{i}.{name}": x for i, own in enumerate(layers) for name, x in own.items()
+        },
+        "model.norm.weight": params.norm,
+        **({} if params.head is None else {"lm_head.weight": params.head}),
+    }
+
+
+def random_tensors(model: Architecture, seed: int) -> dict[str, Tensor]:
+    """Those of a model that has not been trained."""
+    keys = (jax.random.fold_in(jax.random.key(seed, impl="rbg"), i) for i in itertools.count())
+
+    def weight(*shape: int) -> jax.Array:
+        wide = jnp.ones(shape) if len(shape) == 1 else 0.02 * jax.random.normal(next(keys), shape)
+        return wide.astype(jnp.bfloat16)
+
+    def layer() -> Layer:
+        shapes = _layer_shapes(model).items()
+        biases = {
+            f"{m}.bias": jnp.zeros(s[0], jnp.bfloat16)
+            for m, s in shapes
+            if m.endswith(model.biased)
+        }
+        return {f"{module}.weight": weight(*shape) for module, shape in shapes} | biases
+
+    table, layers = (model.vocabulary, model.width), [layer() for _ in range(model.layers)]
+    head = None if model.tied else weight(*table)
+    return to_tensors(Params(weight(*table), layers, weight(model.width), head))
 
 
 def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
@@ -80,13 +129,16 @@ def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _stack(layers: list[Layer]) -> list[Layer]:
+def stacked(params: Params) -> Params:
+    """A checkpoint may leave some layers wide, and so have several runs of like layers."""
+
     def stack(*parts: jax.Array) -> jax.Array:
         return jnp.stack(parts)
 
-    runs = [list(run) for _, run in itertools.groupby(layers, jax.tree.structure)]
+    runs = [list(run) for _, run in itertools.groupby(params.layers, jax.tree.structure)]
     # Popping frees each part once it is stacked, so the device never holds the model twice.
-    return [
+    stacks = [
         {name: jax.tree.map(stack, *(layer.pop(name) for layer in run)) for name in list(run[0])}
         for run in runs
     ]
+    return params._replace(layers=stacks)

@@ -55,7 +55,7 @@ def test_generating_and_scoring_agree_with_one_pass_over_the_text(folder):
 def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, folder):
     command_line(["convert", str(folder), str(tmp_path / "fp8")])
     ours, stored = (load_params(f, architecture(f), fp8=True) for f in (folder, tmp_path / "fp8"))
-    assert sum(isinstance(x, Quantized) for x in stored.stacks[0].values()) == 7
+    assert sum(isinstance(x, Quantized) for x in stored.layers[0].values()) == 7
     jax.tree.map(assert_same_bits, ours, stored)
 
 

@@ -1,0 +1,165 @@
+"""Fine-tunes a Llama-family model on your text, in full or with LoRA over frozen FP8 weights.
+
+The model goes to --out, where generate.py and Transformers can load it. Ctrl-C saves the run, and
+the same command resumes it. After a crash it resumes from the last save, with the same result.
+
+    python examples/finetune.py
+    python examples/finetune.py Qwen/Qwen3-1.7B --text notes/ --lora 16 --out my-model
+    python examples/finetune.py Qwen/Qwen2.5-7B --text data/ --batch 256 --microbatches 64 --offload
+"""
+
+import argparse
+import dataclasses
+import hashlib
+import math
+import os
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+from finetuning.progress import RunFolder, asked_to_stop
+from finetuning.sequences import Sequences, cut_sequences
+from finetuning.trainer import Settings, Trainer
+from inference.architecture import read_architecture
+from inference.source import find_folder, read_settings, read_tokenizer
+from inference.weights import random_tensors, stacked, to_params
+from lm.text import read_paths
+from tqdm import tqdm
+
+import jaxbf16
+
+EVALUATIONS = 5
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, on_cpu = parser.add_argument, jax.default_backend() == "cpu"
+    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="hub name or folder")
+    add("--text", type=Path, nargs="+", help="files or folders; by default, Python's help topics")
+    add("--out", type=Path, default=Path("finetuned"), help="a new folder, or a run to resume")
+    add("--lora", type=int, default=0, metavar="RANK", help="train only adapters of this rank")
+    add("--precision", choices=["bf16", "fp8"], help="by default, FP8 with --lora or if it is fast")
+    add("--steps", type=int, default=20 if on_cpu else 200)
+    add("--batch", type=int, default=2 if on_cpu else 8, help="the sequences in a step")
+    add("--seq-len", type=int, default=128 if on_cpu else 1024, help="the tokens in a sequence")
+    add("--learning-rate", type=float, help="its peak; by default, 1e-4, or 1e-3 with --lora")
+    add("--seed", type=int, default=0)
+    add(
+        "--save-minutes", type=float, default=10, help="between the saves that a crash resumes from"
+    )
+    add("--microbatches", type=int, default=1, help="take each batch in so many parts")
+    add("--recompute", action="store_true", help="keep no activations inside a layer")
+    add("--offload", action="store_true", help="keep AdamW's moments in the host's memory")
+    add(
+        "--scan",
+        action=argparse.BooleanOptionalAction,
+        default=on_cpu,
+        help="scan the layers, which compiles sooner but runs slower",
+    )
+    add("--random-weights", action="store_true", help="take only the model's sizes and tokenizer")
+    add("--no-save", action="store_true", help="write nothing, as for measuring the speed")
+    arguments = parser.parse_args(argv)
+    if arguments.learning_rate is None:
+        arguments.learning_rate = 1e-3 if arguments.lora else 1e-4
+    if arguments.precision is None:
+        arguments.precision = "fp8" if arguments.lora or jaxbf16.capabilities().fp8_gemm else "bf16"
+    least = dict.fromkeys(["steps", "batch", "seq_len", "microbatches"], 1)
+    for name in (*least, "lora", "seed", "save_minutes"):
+        if not least.get(name, 0) <= getattr(arguments, name) < 2**31:
+            parser.error(
+                f"--{name.replace('_', '-')} must be from {least.get(name, 0)} to 2**31 - 1"
+            )
+    if not 0 < arguments.learning_rate < math.inf:
+        parser.error("--learning-rate must be a positive number")
+    if arguments.batch % arguments.microbatches:
+        parser.error(f"--microbatches must divide the --batch of {arguments.batch}")
+    return arguments
+
+
+def train(
+    trainer: Trainer, sequences: Sequences, folder: RunFolder | None, save_minutes: float
+) -> None:
+    steps, size = trainer.settings.steps, trainer.settings.batch
+    done, saved_at, seconds = folder.resume(trainer) if folder else 0, time.monotonic(), []
+
+    def report() -> None:
+        tqdm.write(
+            f"After {done} steps, the held-out loss is {trainer.evaluate(sequences.held_out):.4f}"
+        )
+
+    report()
+    with asked_to_stop() as stop, tqdm(total=steps, initial=done, unit="step") as bar:
+        while done < steps:
+            start = time.monotonic()
+            loss, done = trainer.step(sequences.batch(done, size)), done + 1
+            seconds.append(time.monotonic() - start)
+            timed = seconds[1:] or seconds  # The first step compiles.
+            speed = (
+                f"{len(timed) * size * trainer.settings.seq_len / sum(timed):,.0f} tokens a second"
+            )
+            bar.set_postfix_str(f"loss {loss:.3f}, {speed}", refresh=False)
+            bar.update()
+            stops = stop.is_set()
+            if folder and (
+                stops or done == steps or time.monotonic() - saved_at >= 60 * save_minutes
+            ):
+                folder.save(done, trainer)
+                saved_at = time.monotonic()
+            if stops:
+                sys.exit(
+                    f"Stopped after {done} steps." + " The same command resumes." * bool(folder)
+                )
+            if done == steps or done % math.ceil(steps / EVALUATIONS) == 0:
+                report()
+    if seconds:
+        print(f"Trained at {speed}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = Settings(
+        **{f.name: getattr(arguments, f.name) for f in dataclasses.fields(Settings)}
+    )
+    text = (
+        read_paths(arguments.text).text.decode() if arguments.text else "\n".join(topics.values())
+    )
+    source = find_folder(arguments.model, weights=not settings.random_weights)
+    model = read_architecture(read_settings(source / "config.json"))
+    model.check_length(settings.seq_len)
+    sequences = cut_sequences(text, read_tokenizer(source), settings.seq_len, settings.seed)
+    if (largest := max(sequences.training.max(), sequences.held_out.max())) >= model.vocabulary:
+        raise ValueError(f"the tokenizer gave {largest}, but vocab_size is {model.vocabulary}")
+    passes = settings.steps * settings.batch / len(sequences.training)
+    print(f"{settings.steps} steps in {settings.precision} see the text {passes:.2f} times")
+
+    tensors = (
+        random_tensors(model, settings.seed)
+        if settings.random_weights
+        else jaxbf16.load_checkpoint(source)
+    )
+    params = to_params(tensors, model, fp8=settings.lora > 0 and settings.precision == "fp8")
+    identity = {"model": str(source.resolve()), "text": hashlib.sha256(text.encode()).hexdigest()}
+    folder = None if arguments.no_save else RunFolder(arguments.out, identity | vars(settings))
+    trainer = Trainer(
+        model, stacked(params) if settings.scan else params, settings, arguments.offload
+    )
+    train(trainer, sequences, folder, arguments.save_minutes)
+    if folder:
+        folder.save_model(trainer, source)
+        print(f"Saved the model. To try it: python examples/generate.py {arguments.out}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    # A 7B model needs more than JAX's usual share of an H100.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    try:
+        run(parse_arguments(argv))
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
