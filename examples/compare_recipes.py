@@ -1,25 +1,29 @@
-"""Trains one model in FP8 with each `wgrad`, and twice in bf16, and compares the held-out losses.
+"""Trains one model in bf16 and with several FP8 settings, and compares the held-out losses.
 
-All runs see the same batches of Python's standard library. The second bf16 run starts from other
-weights, and so shows how far chance alone moves the loss. The defaults suit an H100.
+A seed decides the first weights, and all runs see the same batches. bf16 always has two seeds or
+more, and so shows how far chance alone moves the loss. The defaults suit an H100.
 
     python examples/compare_recipes.py
+    python examples/compare_recipes.py --settings FP8 full-scales bf16-dgrad bf16-wgrad e5m2 head
+    python examples/compare_recipes.py --settings FP8 head+adamw --seeds 2 --text corpus/
 """
 
 import argparse
-import functools
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from lm.batches import cut_batches
+from lm.health import summarize_health
 from lm.mesh import Shards, make_mesh
 from lm.model import BF16_LAYERS, Model, count_parameters, fp8_layers
 from lm.presets import Sizes, choose_attention, choose_head_dim
 from lm.report import check_plot_path
-from lm.text import read_standard_library
+from lm.text import read_paths, read_standard_library
 from lm.training import Run, train
 from matplotlib.figure import Figure
 from tabulate import tabulate
@@ -27,25 +31,42 @@ from tabulate import tabulate
 from jaxbf16 import Recipe
 
 SIZES = Sizes(steps=2000, width=1024, layers=8, batch=16, seq_len=512)
-RECIPES = {
-    "FP8": Recipe(),
-    'FP8, wgrad="tile"': Recipe(wgrad="tile"),
-    'FP8, wgrad="bf16"': Recipe(wgrad="bf16"),
+FP8 = fp8_layers(Recipe())
+# Each changes one thing from the default FP8. A name with "adamw" has bf16 parameters too.
+SETTINGS = {
+    "FP8": FP8,
+    "tile-wgrad": fp8_layers(Recipe(wgrad="tile")),
+    "bf16-wgrad": fp8_layers(Recipe(wgrad="bf16")),
+    "bf16-dgrad": fp8_layers(Recipe(dgrad="bf16")),
+    "forward-only": fp8_layers(Recipe(dgrad="bf16", wgrad="bf16")),
+    "full-scales": fp8_layers(Recipe(power_of_two=False)),
+    "e5m2": fp8_layers(Recipe(gradient_dtype=jnp.float8_e5m2)),
+    "head": FP8._replace(head=Recipe()),
+    "adamw": FP8,
+    "head+adamw": FP8._replace(head=Recipe()),
 }
 TOLERANCE = 0.0025  # Of bf16's held-out loss.
 WINDOWS = 40  # A curve is a running mean, over a window of which the run holds so many.
 
 
-def compare(runs: Sequence[Run]) -> str:
-    """A table of held-out losses. The first two runs are those in bf16."""
-    gaps = [run.held_out_loss / runs[0].held_out_loss - 1 for run in runs]
-    bounds = {f"within {TOLERANCE:.2%}": TOLERANCE, "within bf16's spread": abs(gaps[1])}
-    rows = []
-    for i, (run, gap) in enumerate(zip(runs, gaps, strict=True)):
+def compare(runs: Mapping[str, Sequence[Run]]) -> str:
+    """Each setting's held-out losses. Their mean is set against bf16's on the same seeds."""
+    losses = {name: [run.held_out_loss for run in own] for name, own in runs.items()}
+    baseline = losses.pop("bf16")
+    bounds = {
+        f"within {TOLERANCE:.2%}": TOLERANCE,
+        "within bf16's spread": np.ptp(baseline) / baseline[0],
+    }
+    rows = [["bf16", _listed(baseline), "", "", ""]]
+    for name, own in losses.items():
+        gap = sum(own) / sum(baseline[: len(own)]) - 1
         verdicts = ["yes" if abs(gap) <= bound else "no" for bound in bounds.values()]
-        rows.append([run.name, run.held_out_loss, gap, *(verdicts if i > 1 else ["", ""])])
-    headers = ["run", "held-out loss", "over bf16", *bounds]
-    return tabulate(rows, headers, floatfmt=("", ".4f", "+.2%"))
+        rows.append([name, _listed(own), f"{gap:+.2%}", *verdicts])
+    return tabulate(rows, ["setting", "held-out loss", "over bf16", *bounds], disable_numparse=True)
+
+
+def _listed(losses: Sequence[float]) -> str:
+    return ", ".join(f"{loss:.4f}" for loss in losses)
 
 
 def plot(runs: Sequence[Run], title: str) -> Figure:
@@ -73,26 +94,43 @@ def main(argv: list[str] | None = None) -> None:
     for name, default in vars(SIZES).items():
         option = f"--{name.replace('_', '-')}"
         parser.add_argument(option, type=int, default=default, help="default: %(default)s")
-    parser.add_argument("--plot", type=Path, default="recipes.png", help="default: %(default)s")
-    arguments, device = vars(parser.parse_args(argv)), jax.devices()[0]
+    add, defaults = parser.add_argument, list(SETTINGS)[:3]
+    add("--settings", nargs="+", choices=SETTINGS, default=defaults, help="default: %(default)s")
+    add("--seeds", type=int, choices=range(1, 10), default=1, metavar="N", help="for each setting")
+    add("--experts", type=int, default=0, metavar="N", help="in each block; by default, none")
+    add("--text", type=Path, nargs="+", help="files or folders; default: Python's standard library")
+    add("--monitor", action="store_true", help="show the operands that each setting hurts most")
+    add("--plot", type=Path, default="recipes.png", help="default: %(default)s")
+    arguments, device = parser.parse_args(argv), jax.devices()[0]
     try:
-        check_plot_path(path := arguments.pop("plot"))
-        sizes, corpus = Sizes(**arguments), read_standard_library()
-        model = Model(sizes.width, sizes.layers, choose_head_dim(device), choose_attention(device))
+        check_plot_path(arguments.plot)
+        sizes = Sizes(**{name: getattr(arguments, name) for name in vars(SIZES)})
+        corpus = read_paths(arguments.text) if arguments.text else read_standard_library()
+        attention = choose_head_dim(device), choose_attention(device)
+        model = Model(sizes.width, sizes.layers, *attention, arguments.experts)
         batches = cut_batches(corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=0)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
-    run = functools.partial(train, model=model, batches=batches, steps=sizes.steps)
+    def run(name: str, seed: int) -> Run:
+        options = {"in_bf16": "adamw" in name, "monitor": arguments.monitor and name in SETTINGS}
+        layers, label = SETTINGS.get(name, BF16_LAYERS), f"{name}, seed {seed}"
+        result = train(label, layers, model, batches, steps=sizes.steps, seed=seed, **options)
+        print(f"{label}: held-out loss {result.held_out_loss:.4f}", file=sys.stderr)
+        if result.health:
+            print(summarize_health(result.health))
+        return result
+
+    seeds = {"bf16": max(arguments.seeds, 2)} | dict.fromkeys(arguments.settings, arguments.seeds)
     with jax.set_mesh(make_mesh(Shards(1, 1), [device])):
         parameters = count_parameters(model)
-        runs = [run("bf16", BF16_LAYERS, seed=0), run("bf16, other weights", BF16_LAYERS, seed=1)]
-        runs += [run(name, fp8_layers(r), seed=0) for name, r in RECIPES.items()]
+        runs = {name: [run(name, seed) for seed in range(count)] for name, count in seeds.items()}
 
-    print(title := f"{parameters:,} parameters, {len(corpus.text):,} bytes of {corpus.name}")
+    passes = sizes.steps / len(batches.training)
+    print(title := f"{parameters:,} parameters, {passes:.2f} passes over {corpus.name}")
     print(compare(runs))
-    plot(runs, title).savefig(path)
-    print(f"Saved the loss curves to {path}")
+    plot([*itertools.chain(*runs.values())], title).savefig(arguments.plot)
+    print(f"Saved the loss curves to {arguments.plot}")
 
 
 if __name__ == "__main__":

@@ -188,7 +188,6 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
     recipe = jaxbf16.Recipe(wgrad=arguments.wgrad)
-    prequantize = functools.partial(jaxbf16.prequantize, recipe=recipe)
     run = functools.partial(
         train,
         model=model,
@@ -203,7 +202,7 @@ def main(argv: list[str] | None = None) -> None:
             print(describe(corpus, batches, model, sizes), end="\n\n", flush=True)
         runs = [
             run("bf16", BF16_LAYERS),
-            run("FP8", fp8_layers(recipe), prepare=prequantize, monitor=arguments.monitor),
+            run("FP8", fp8_layers(recipe), monitor=arguments.monitor),
         ]
 
     if reports:

@@ -20,19 +20,23 @@ from lm.sharding import fuse_columns, shard_features, shard_tokens, shard_weight
 
 Params = dict[str, Any]
 Linear = Callable[[Array, Array], Array]
-"""Multiplies bf16 `x[..., K]` by float32 `w[K, N]`, and returns bf16."""
+"""Multiplies bf16 `x[..., K]` by `w[K, N]`, and returns bf16."""
 
 
 class Layers(NamedTuple):
-    """How the blocks multiply. `swiglu` and `moe` take the arguments of jaxbf16's."""
+    """How the blocks multiply. `swiglu` and `moe` take the arguments of jaxbf16's.
+
+    Attributes:
+        prepare: What is done to each of their weights once for all microbatches.
+        head: The recipe of the head, which is in bf16 without one.
+    """
 
     linear: Linear
     swiglu: Callable[..., Array]
     moe: Callable[..., Array]
+    prepare: Callable[[Array], Array] = jnp.asarray
+    head: jaxbf16.Recipe | None = None
 
-
-Prepare = Callable[[Array], Any]
-"""Brings a float32 weight into the form that a `Linear` multiplies by."""
 
 VOCABULARY = 256
 FP8_BLOCK = 128
@@ -90,7 +94,7 @@ def to_bf16(w: Array) -> Array:
     return w.astype(jnp.bfloat16)
 
 
-def map_linear_weights(prepare: Prepare, params: Params) -> Params:
+def map_linear_weights(prepare: Callable[[Array], Array], params: Params) -> Params:
     blocks = [
         block | {name: prepare(block[name]) for name in ("qkv", "out", "gate", "up", "down")}
         for block in params["blocks"]
@@ -110,7 +114,7 @@ def bf16_swiglu(x: Array, w_gate: Array, w_up: Array, w_down: Array) -> Array:
     return bf16_linear(jax.nn.silu(gate) * up, w_down)
 
 
-BF16_LAYERS = Layers(bf16_linear, bf16_swiglu, bf16_moe)
+BF16_LAYERS = Layers(bf16_linear, bf16_swiglu, bf16_moe, to_bf16)
 
 
 def fp8_layers(recipe: jaxbf16.Recipe) -> Layers:
@@ -169,7 +173,7 @@ def objective_and_loss(
     """Training also asks routers to spread their tokens evenly."""
     tokens = batch.astype(jnp.int32)
     features, imbalance = encode(params, tokens[:, :-1], model, layers)
-    loss = jaxbf16.linear_cross_entropy(features, params["head"], tokens[:, 1:])
+    loss = jaxbf16.linear_cross_entropy(features, params["head"], tokens[:, 1:], recipe=layers.head)
     return loss + _IMBALANCE_WEIGHT * imbalance, loss
 
 
@@ -217,7 +221,7 @@ def _attention(block: Params, x: Array, model: Model, linear: Linear) -> Array:
 
 
 def _rms_norm(x: Array, gain: Array) -> Array:
-    wide = x.astype(jnp.float32)
+    wide, gain = x.astype(jnp.float32), gain.astype(jnp.float32)
     wide *= jax.lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + _NORM_EPSILON)
     return (wide * jnp.broadcast_to(gain, x.shape)).astype(x.dtype)
 

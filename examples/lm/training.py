@@ -5,6 +5,7 @@ import functools
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -17,12 +18,10 @@ from lm.model import (
     Layers,
     Model,
     Params,
-    Prepare,
     init_params,
     map_linear_weights,
     next_byte_loss,
     objective_and_loss,
-    to_bf16,
 )
 from lm.sharding import place_batch, shard_weights
 
@@ -42,7 +41,7 @@ class Run:
     health: jaxbf16.Health | None = None
 
 
-def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
+def make_optimizer(model: Model, steps: int, in_bf16: bool = False) -> optax.GradientTransformation:
     """AdamW with clipping, warm-up and cosine decay, at a rate that holds for any width."""
     warmup = max(1, steps // 5)
     schedule = optax.warmup_cosine_decay_schedule(
@@ -54,30 +53,24 @@ def make_optimizer(model: Model, steps: int) -> optax.GradientTransformation:
     )
     # Adam moves every entry about equally far, and a matmul adds up `width` of those moves.
     width_factor = _LEARNING_RATE_WIDTH / model.width
-    return optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.adamw(schedule, b2=0.95, weight_decay=_WEIGHT_DECAY, mask=_is_matmul_weight),
-        optax.masked(optax.scale(width_factor), _is_matmul_weight),
-    )
+    adamw = functools.partial(jaxbf16.adamw if in_bf16 else optax.adamw, b2=0.95)
+    by_kind = {
+        True: adamw(lambda step: width_factor * schedule(step), weight_decay=_WEIGHT_DECAY),
+        False: adamw(schedule, weight_decay=0),
+    }
+    clip = jaxbf16.clip_by_global_norm if in_bf16 else optax.clip_by_global_norm
+    return optax.chain(clip(1.0), optax.partition(by_kind, _is_matmul_weight))
 
 
 def gradients_and_loss(
-    params: Params, batch: Array, model: Model, layers: Layers, prepare: Prepare, microbatches: int
+    params: Params, batch: Array, model: Model, layers: Layers, microbatches: int
 ) -> tuple[Params, Array]:
-    """The mean over microbatches, summed in float32. Each weight is `prepare`d only once."""
-    differentiate = jax.grad(objective_and_loss, has_aux=True)
+    objective = functools.partial(objective_and_loss, model=model, layers=layers)
     if microbatches == 1:
-        return differentiate(params, batch, model, layers)
-    prepared, to_params = jax.vjp(functools.partial(map_linear_weights, prepare), params)
-
-    def add(total: Params, microbatch: Array) -> tuple[Params, Array]:
-        gradients, loss = differentiate(prepared, microbatch, model, layers)
-        return shard_weights(optax.tree.add(total, *to_params(gradients))), loss
-
-    # Interleaved, so that each microbatch has sequences on every device.
-    pieces = batch.reshape(-1, microbatches, batch.shape[-1]).swapaxes(0, 1)
-    total, losses = jax.lax.scan(add, optax.tree.zeros_like(params), pieces)
-    return optax.tree.scale(1 / microbatches, total), losses.mean()
+        return jax.grad(objective, has_aux=True)(params, batch)
+    accumulated = jaxbf16.accumulate_gradients(objective, microbatches, has_aux=True)
+    (_, losses), gradients = accumulated(map_linear_weights(layers.prepare, params), batch)
+    return gradients, losses.mean()
 
 
 def train(
@@ -88,15 +81,18 @@ def train(
     *,
     steps: int,
     seed: int,
-    prepare: Prepare = to_bf16,
+    in_bf16: bool = False,
     microbatches: int = 1,
     monitor: bool = False,
 ) -> Run:
-    """Trains from scratch on the current mesh. The result holds no device memory."""
+    """Trains from scratch on the current mesh. The result holds no device memory.
+
+    With `in_bf16`, the parameters are bf16, and the optimizer is `jaxbf16.adamw`.
+    """
     loss_of = functools.partial(next_byte_loss, model=model, layers=layers)
-    optimizer = make_optimizer(model, steps)
+    optimizer = make_optimizer(model, steps, in_bf16)
     differentiate = functools.partial(
-        gradients_and_loss, model=model, layers=layers, prepare=prepare, microbatches=microbatches
+        gradients_and_loss, model=model, layers=layers, microbatches=microbatches
     )
 
     @functools.partial(jax.jit, donate_argnames=("params", "state"))
@@ -120,6 +116,7 @@ def train(
         total=steps, desc=f"{name:>4}", unit="step", postfix="compiling", disable=quiet
     ) as bar:
         params = init_params(jax.random.key(seed), model)
+        params = optax.tree.cast(params, jnp.bfloat16 if in_bf16 else None)
         state = jax.jit(lambda params: shard_weights(optimizer.init(params)))(params)
         compiled_update = update.lower(params, state, place_batch(batches.training[0])).compile()
         bar.unpause()

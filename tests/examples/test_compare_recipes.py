@@ -17,10 +17,17 @@ from lm.training import Run
     ],
 )
 def test_the_table_says_which_bound_holds(other_seed, fp8, expected):
-    runs = [Run("run", [], loss, 1) for loss in (2.0, other_seed, fp8)]
-    *_, second, last = compare_recipes.compare(runs).splitlines()
+    runs = {"bf16": (2.0, other_seed), "FP8": (fp8,)}
+    table = compare_recipes.compare({k: [Run(k, [], x, 1) for x in own] for k, own in runs.items()})
+    *_, first, last = table.splitlines()
     assert last.split()[2:] == expected
-    assert len(second.split()) == 3
+    assert len(first.split()) == 3
+
+
+def test_with_several_seeds_the_means_are_compared():
+    runs = {"bf16": (2.0, 2.2), "FP8": (2.042, 2.2)}
+    table = compare_recipes.compare({k: [Run(k, [], x, 1) for x in own] for k, own in runs.items()})
+    assert table.splitlines()[-1].split() == ["FP8", "2.0420,", "2.2000", "+1.00%", "no", "yes"]
 
 
 def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
@@ -31,7 +38,9 @@ def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
     plot = tmp_path / "recipes.png"
     sizes = ["--steps=12", "--width=128", "--layers=1", "--batch=4", "--seq-len=64"]
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        compare_recipes.main([*sizes, f"--plot={plot}"])
+        compare_recipes.main(
+            [*sizes, f"--plot={plot}", "--settings", "tile-wgrad", "bf16-wgrad", "head+adamw"]
+        )
     losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", capsys.readouterr().out)]
     assert len(losses) == 5
     assert max(losses) < 4  # Guessing gives 5.5.

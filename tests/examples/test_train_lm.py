@@ -242,20 +242,17 @@ def test_microbatches_give_the_whole_gradient_and_quantize_each_weight_once(rng)
     params = init_params(jax.random.key(0), model)
     layers = fp8_layers(jaxbf16.Recipe())
     whole, in_parts = (
-        jax.jit(
-            lambda p, n=n: gradients_and_loss(p, batch, model, layers, jaxbf16.prequantize, n)[0]
-        )
-        for n in (1, 2)
+        jax.jit(lambda p, n=n: gradients_and_loss(p, batch, model, layers, n)[0]) for n in (1, 2)
     )
     # Other tokens share the blocks of dw, so its FP8 rounding may differ.
     jax.tree.map(lambda a, b: assert_close(a, b, 3e-2), in_parts(params), whole(params))
-    traced = in_parts.trace(params).jaxpr.jaxpr
-    [loop] = (eqn for eqn in traced.eqns if eqn.primitive.name == "scan")
+    traced = list(equations(in_parts.trace(params).jaxpr.jaxpr))
+    [loop] = (eqn for eqn in traced if eqn.primitive.name == "scan")
 
     def quantized_weights(eqns):
         return sum(getattr(eqn.params.get("op"), "row_major", None) == (128, 128) for eqn in eqns)
 
-    assert quantized_weights(traced.eqns) == 5
+    assert quantized_weights(traced) == 5
     assert quantized_weights(equations(loop.params["jaxpr"].jaxpr)) == 0
 
 
