@@ -73,6 +73,10 @@ def is_partitioned(mesh: AbstractMesh) -> bool:
     return shard_count(mesh, mesh.auto_axes + mesh.explicit_axes) > 1
 
 
+def has_automatic_axes(mesh: AbstractMesh) -> bool:
+    return shard_count(mesh, mesh.auto_axes) > 1
+
+
 def with_spec(x: jax.Array, spec: Spec) -> jax.Array:
     if spec_of(jax.typeof(x)) == spec:
         return x

@@ -298,6 +298,20 @@ def test_each_gemm_for_dw_writes_its_total_in_place(rng, form):
     assert not re.findall(r"= f32\[(?:\d,)?128,128\]\S* copy\(.*while/body", text)
 
 
+@pytest.mark.gpu
+def test_a_checkpointed_layer_does_not_hold_its_operands_to_the_end():
+    def temporaries(layers):
+        shapes = dict.fromkeys(["mix", "gate", "up", "down"], (1024, 1024)) | {"gain": (1024,)}
+        w = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
+        fn = loss_of(lambda params, x: functools.reduce(jax.checkpoint(block), params, x))
+        x = jax.ShapeDtypeStruct((2 * 16384, 1024), BF16)
+        compiled = jax.jit(accumulate_gradients(fn, 2)).lower([w] * layers, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    # A layer keeps its input and its FP8 weights, in 42 MB. The operands of dw would add 117 MB.
+    assert temporaries(8) - temporaries(4) < 4 * 70e6
+
+
 @pytest.mark.parametrize(
     ("batch", "message"),
     [

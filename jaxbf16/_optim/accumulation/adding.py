@@ -24,12 +24,16 @@ from jaxbf16._optim.accumulation.totals import InShardMap, Linear, Padded, Slot,
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
 from jaxbf16._sharding.linear_maps import Sum
-from jaxbf16._sharding.specs import mesh_of_types
+from jaxbf16._sharding.specs import has_automatic_axes, mesh_of, mesh_of_types
 from jaxbf16._tracing import primitives, rebinding
 from jaxbf16._tracing.evaluation import CALLS, Read, call_like, evaluate, manual_axes
 
 Indices = tuple[jax.Array, ...]
 Outcome = tuple[list[Any], list[Any]]  # The results of a program, and the totals after it.
+
+# So many GEMMs may lag behind the backward pass. Each holds its operands, but a sum across devices
+# can overlap later work.
+MOST_OPEN = 4
 
 # A total is wide already, and is sharded like its parameter.
 DROPPED = {"convert_element_type", "copy", "name", "sharding_constraint"}
@@ -73,6 +77,11 @@ class Adder:
         inner = (slot for adder in self._inner.values() for slot in adder.slots)
         own_slots = [*(slot for _, slot in self._plain), *self._in_place.values()]
         self.slots: list[Slot] = list(dict.fromkeys([*own_slots, *inner]))
+
+    @property
+    def _gemm_slots(self) -> list[Slot]:
+        inner = (slot for adder in self._inner.values() for slot in adder._gemm_slots)
+        return [*inner, *(self._in_place[number] for number in sorted(self._gemms))]
 
     def _want(self, atom: Atom, slot: Slot) -> None:
         if self._is_zero(atom):
@@ -140,17 +149,37 @@ class Adder:
 
         The terms are added to the entry `at` of each total, which the enclosing scans have reached.
         """
-        now = dict(zip(self.slots, totals, strict=True))
+        now, open_slots = dict(zip(self.slots, totals, strict=True)), list[Slot]()
+
+        def after_due_totals(operands: Any) -> Any:
+            """XLA takes a total for new memory, and would put off all GEMMs that add to one.
+
+            A scan's step bounds that. On automatic axes, a barrier would keep XLA from moving the
+            sums across devices out of the loop.
+            """
+            due = list(dict.fromkeys(open_slots[:-MOST_OPEN]))
+            if due and not at and not has_automatic_axes(mesh_of(now[due[0]])):
+                operands, done = lax.optimization_barrier((operands, [now[slot] for slot in due]))
+                now.update(zip(due, done, strict=True))
+                del open_slots[:-MOST_OPEN]
+            return operands
 
         def rule(number: int, eqn: Eqn, read: Read) -> list[Any] | None:
             if adder := self._inner.get(number):
-                operands, before = list(map(read, eqn.invars)), [now[s] for s in adder.slots]
-                results, after = adder._inside(eqn, operands, before, at)
+                operands = after_due_totals(list(map(read, eqn.invars)))
+                results, after = adder._inside(eqn, operands, [now[s] for s in adder.slots], at)
                 now.update(zip(adder.slots, after, strict=True))
+                open_slots.extend(adder._gemm_slots)
                 return results
             if slot := self._in_place.get(number):
                 now[slot] = self._added_in_place(number, eqn, read, now[slot], at)
-            return [None] * len(eqn.outvars) if slot or number in self._skipped else None
+                open_slots.extend([slot] * (number in self._gemms))
+            if slot or number in self._skipped:
+                return [None] * len(eqn.outvars)
+            if isinstance(eqn.params.get("op"), Gemm):
+                first, *others = map(read, eqn.invars)
+                return rebinding.bind(eqn, [after_due_totals(first), *others])
+            return None
 
         outputs, terms = compat.opened(self._traced).outvars, [atom for atom, _ in self._plain]
         values = evaluate(self._traced, args, rule, [*outputs, *terms])

@@ -15,7 +15,14 @@ from jaxbf16._core.leaves import path_of
 from jaxbf16._optim.accumulation import hoisting
 from jaxbf16._optim.accumulation.adding import Adder
 from jaxbf16._optim.accumulation.totals import Slot, finished
-from jaxbf16._sharding.specs import mesh_of, reshape, shard_count, spec_of, with_spec
+from jaxbf16._sharding.specs import (
+    has_automatic_axes,
+    mesh_of,
+    reshape,
+    shard_count,
+    spec_of,
+    with_spec,
+)
 from jaxbf16._tracing.functions import trace_on_arrays
 
 NAME = "accumulate_gradients"
@@ -98,18 +105,13 @@ def _stacked_parts(count: int, x: jax.Array) -> jax.Array:
     """Each device gets a share of every part."""
     (rows, *others), length = spec_of(jax.typeof(x)), len(x) // count
     spec = (), rows, *others
-    if not _has_automatic_axes(x):
+    if not has_automatic_axes(mesh_of(x)):
         return reshape(x, (count, length, *x.shape[1:]), spec)
     # From a reshape, XLA would infer that each device has some whole parts. From a gather, nothing.
     interleaved = reshape(x, (length, count, *x.shape[1:]), (rows, (), *others)).swapaxes(0, 1)
     placed = jax.typeof(interleaved).sharding if mesh_of(x).explicit_axes else None
     parts = x.at[np.arange(len(x)).reshape(count, length)].get(out_sharding=placed)
     return _sharded_like(interleaved, parts)
-
-
-def _has_automatic_axes(x: jax.Array) -> bool:
-    mesh = mesh_of(x)
-    return shard_count(mesh, mesh.auto_axes) > 1
 
 
 def _with_weights_quantized(
@@ -132,7 +134,7 @@ def _placed_like(param: jax.Array, total: jax.Array | None, count: int) -> jax.A
 
 def _sharded_like(other: jax.Array, x: jax.Array) -> jax.Array:
     """x itself. XLA propagates automatic shardings through this choice."""
-    if not _has_automatic_axes(other):
+    if not has_automatic_axes(mesh_of(other)):
         return x
     always = lax.optimization_barrier(jnp.array(True))  # A constant would be folded before that.
     return jnp.where(always, x, with_spec(other, spec_of(jax.typeof(x))))
