@@ -49,7 +49,10 @@ def launches(m, n, k, rng):
     in_rows = (Fp8Gemm("cuda", Output(F32), (ROW, ROW)),) * 2
     yield SummedGemm("cuda", Output(F32), in_rows), [x, random_quantized(rng, (n, k), ROW)] * 2
     for dy in (w, random_quantized(rng, (n, k), ROW)):
-        yield IntoStack("cuda", (ROW, dy.block)), (x, dy, np.ones((3, m, n), F32), np.uint32(2))
+        yield (
+            IntoStack("cuda", Output(F32), (ROW, dy.block)),
+            (x, dy, np.ones((3, m, n), F32), np.uint32(2)),
+        )
     for keeps in (True, False):
         to_rows = QuantizeSwiglu("cuda", E4M3, True, ROW)
         yield SwigluGemm("cuda", Output(BF16), parts(2, BF16), to_rows, keeps), (x, w, w)

@@ -76,12 +76,13 @@ def adamw(
         _check_params(params)
         before, *others = state
         wide = before._replace(mu=_widened(before.mu), nu=_widened(before.nu))
+        gradients = _widened(updates, like=params)
         steps, (after, *others) = optax_adamw(params).update(
-            _widened(updates), (wide, *others), _widened(params), **extra
+            gradients, (wide, *others), _widened(params), **extra
         )
 
         structure: Any
-        leaves, structure = jax.tree.flatten(steps, is_leaf=lambda node: node is None)
+        leaves, structure = jax.tree.flatten(steps, is_leaf=_is_none)
         # Without the barrier, each element's thread would derive the keys again.
         keys = lax.optimization_barrier(derived_keys(seed, before.count, 2 * len(leaves)))
         trees = map(structure.flatten_up_to, (params, after.mu, after.nu))
@@ -110,8 +111,17 @@ def _is_bf16(leaf: Any) -> bool:
     return getattr(leaf, "dtype", object) == BF16
 
 
-def _widened(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.astype(F32) if _is_bf16(leaf) else leaf, tree)
+def _widened(tree: Any, like: Any = None) -> Any:
+    """In float32 wherever `like`, or else the tree itself, is in bf16."""
+
+    def widen(leaf: Any, other: Any) -> Any:
+        return leaf.astype(F32) if leaf is not None and _is_bf16(other) else leaf
+
+    return jax.tree.map(widen, tree, tree if like is None else like, is_leaf=_is_none)
+
+
+def _is_none(node: Any) -> bool:
+    return node is None
 
 
 def _check_params(params: optax.Params) -> None:
@@ -130,7 +140,7 @@ def _check_decay(name: str, decay: Any) -> None:
             f"adamw: {name} must not be {dtype}, which rounds 0.999 to 1 or near it. Give "
             "optax.inject_hyperparams the argument hyperparam_dtype=jnp.float32."
         )
-    if not isinstance(decay, jax.core.Tracer) and not 0 <= decay < 1:
+    if not isinstance(decay, jax.core.Tracer) and not np.all((decay >= 0) & (decay < 1)):
         raise ValueError(f"adamw: {name} must be at least 0 and less than 1, got {decay}")
 
 

@@ -301,15 +301,50 @@ def test_each_gemm_for_dw_writes_its_total_in_place(rng, form):
 @pytest.mark.gpu
 def test_a_checkpointed_layer_does_not_hold_its_operands_to_the_end():
     def temporaries(layers):
-        shapes = dict.fromkeys(["mix", "gate", "up", "down"], (1024, 1024)) | {"gain": (1024,)}
+        shapes = dict.fromkeys(["mix", "gate", "up", "down"], (4096, 4096)) | {"gain": (4096,)}
         w = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
         fn = loss_of(lambda params, x: functools.reduce(jax.checkpoint(block), params, x))
-        x = jax.ShapeDtypeStruct((2 * 16384, 1024), BF16)
+        x = jax.ShapeDtypeStruct((2 * 4096, 4096), BF16)
         compiled = jax.jit(accumulate_gradients(fn, 2)).lower([w] * layers, x).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    # A layer keeps its input and its FP8 weights, in 42 MB. The operands of dw would add 117 MB.
-    assert temporaries(8) - temporaries(4) < 4 * 70e6
+    # A layer keeps its input and its FP8 weights, in 168 MB. The operands of dw would add 117 MB.
+    assert temporaries(8) - temporaries(4) < 4 * 220e6
+
+
+@pytest.mark.parametrize("form", ["scan", "indexed"])
+def test_explain_lists_the_gemms_that_add(rng, form):
+    def fn(params, x):
+        return loss_of(STACKS[form][0])(params, x @ jnp.ones((128, 128)))
+
+    params, x = stacked_params(rng), np.ones((256, 128), F32)
+    ours = jaxbf16.explain(accumulate_gradients(fn, 2), params, x).splitlines()
+    plain = jaxbf16.explain(jax.value_and_grad(fn), params, x[:128]).splitlines()
+    assert (len(ours), ours[-1]) == (len(plain), plain[-1])
+
+
+def test_a_gradient_that_is_rounded_to_fp8_on_purpose_stays_so():
+    rounding = jax.custom_vjp(lambda w: w)
+    rounding.defvjp(lambda w: (w, None), lambda _, g: (g.astype(E5M2).astype(F32),))
+    fn = accumulate_gradients(lambda w, x: (rounding(w) * x).sum(), 2)
+    assert fn(jnp.ones(1), jnp.array([1.1, 2.1]))[1] == 1.5
+
+
+def test_parameters_in_the_hosts_memory():
+    w = jax.device_put(jnp.ones(2), jax.memory.Space.Host)
+    fn = accumulate_gradients(lambda w, x: (x @ jax.device_put(w, jax.memory.Space.Device))[0], 2)
+    assert np.asarray(fn(w, jnp.arange(4.0).reshape(2, 2))[1]).tolist() == [1, 2]
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_export_with_a_symbolic_batch_and_depth(rng):
+    fn = loss_of(scanned(matmul))
+    scope = jax.export.SymbolicScope()
+    shapes = ["layers, 128, 128", "2 * b, 128, 128"]
+    types = [jax.ShapeDtypeStruct(jax.export.symbolic_shape(s, scope=scope), F32) for s in shapes]
+    exported = jax.export.export(accumulate_gradients(fn, 2), platforms=["cpu"])(*types)
+    w, x = (rng.standard_normal((n, 128, 128)).astype(F32) / 8 for n in (3, 4))
+    assert_close(exported.call(w, x)[1], part_by_part(fn, 2, w, x)[1])
 
 
 @pytest.mark.parametrize(

@@ -90,14 +90,16 @@ def test_roundings_are_independent_between_elements_leaves_steps_and_seeds():
     assert first.mean() == pytest.approx(0.5, abs=0.01)
 
 
-def test_float32_parameters_get_the_bits_of_optax(rng):
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_float32_parameters_get_the_bits_of_optax(rng, dtype):
     options = {
         "learning_rate": optax.cosine_decay_schedule(1e-2, 5),
         "weight_decay": optax.linear_schedule(0.1, 0.2, 5),
         "mask": {"w": True, "gain": False, "narrow": True},
     }
     params = {"w": varied(rng, (4, 8), F32), "gain": np.ones(8, F32), "narrow": np.ones(3, BF16)}
-    gradients = jax.tree.map(lambda p: rng.standard_normal((5, *p.shape)).astype(p.dtype), params)
+    gradients = jax.tree.map(lambda p: rng.standard_normal((5, *p.shape)).astype(dtype), params)
+    gradients["narrow"] = gradients["narrow"].astype(BF16)
     ours, theirs = (trained(f(**options), params, gradients) for f in (adamw, optax.adamw))
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
     for name in ("w", "gain"):

@@ -157,3 +157,18 @@ def test_a_head_whose_shards_cut_blocks_is_not_gathered(rng):
 def test_parts_that_the_shards_do_not_divide_are_refused(rng):
     with pytest.raises(ValueError, match="16 cannot be cut into 4 equal parts, each in 8 shards"):
         run(accumulate_gradients(loss, 4), operands(rng), (P(), P(AB)), EXPLICIT)
+
+
+@pytest.mark.parametrize("spec", [P(), P("b"), P(None, "a")], ids=str)
+def test_an_embedding_on_explicit_axes(spec):
+    fn = accumulate_gradients(lambda w, ids: w.at[ids].get(out_sharding=P("a")).sum(), PARTS)
+    ids = np.int32([0, 0, 5, 7, 0, 5, 1, 1])
+    gradients, *_ = run(fn, (np.ones((8, 4), BF16), ids), (spec, P("a")), EXPLICIT)
+    np.testing.assert_array_equal(gradients, np.bincount(ids)[:, None].repeat(4, 1) / PARTS)
+
+
+def test_parameters_that_are_typed_as_reduced_are_refused(rng):
+    with pytest.raises(
+        ValueError, match="accumulate_gradients: params must not be typed as reduced"
+    ):
+        run(accumulate_gradients(loss, 2), operands(rng), (P(reduced={"a"}), P("a")), EXPLICIT)

@@ -7,7 +7,6 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.core import ShapedArray
 
@@ -49,7 +48,7 @@ class AccumulatingGemm(Gemm, Composite):
             operands = tuple(map(_shards_in_front, operands, axes))
         sizes, index = total.shape[: len(at)], jnp.uint32(0)
         for size, i in zip(sizes, at, strict=True):
-            index = index * np.uint32(size) + i
+            index = index * jnp.asarray(size, jnp.uint32) + i
         spec = spec_of(jax.typeof(total))[len(at) :]
         flat = reshape(total, (math.prod(sizes), *total.shape[len(at) :]), ((), *spec))
         stack = jnp.moveaxis(flat, 0, -3)

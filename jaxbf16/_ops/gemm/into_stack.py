@@ -16,7 +16,7 @@ from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._ops.gemm import sm90
 from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
-from jaxbf16._ops.op import Op, Output, Result
+from jaxbf16._ops.op import Gemm, Output, Result
 from jaxbf16._runtime.backends import Backend
 from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature
@@ -32,38 +32,46 @@ def add_to_entry(stack: jax.Array, index: jax.Array, term: jax.Array) -> jax.Arr
     return lax.dynamic_update_slice_in_dim(stack, entry + term, at, -3)
 
 
-@dataclasses.dataclass(frozen=True)
-class IntoStack(Op):
-    """Takes the leaves of `a[..., M, K]` and `b[..., N, K]`, `stack[..., S, M, N]`, and one index.
+def add_product(
+    backend: Backend, stack: jax.Array, index: jax.Array, a: Quantized, b: Quantized
+) -> jax.Array:
+    """On one device, adds `a[..., M, K] @ b[..., N, K].mT` to an entry of `stack[..., S, M, N]`."""
+    factors, blocks = jax.tree.leaves((a, b)), (a.block, b.block)
+    if stack.shape[-3] == 1:
+        [total] = Fp8Gemm(backend, Output(F32), blocks, accumulates=True)(
+            *factors, stack[..., 0, :, :]
+        )
+        return total[..., None, :, :]
+    broadcasts = any(x.shape[:-2] != stack.shape[:-3] for x in factors)
+    if (
+        backend == "cublaslt"
+        or broadcasts
+        or is_symbolic(*stack.shape)
+        or stack.shape[-1] % N_MULTIPLE
+    ):
+        return add_to_entry(stack, index, *Fp8Gemm(backend, Output(F32), blocks)(*factors))
+    return IntoStack(backend, Output(F32), blocks)(*factors, stack, index)[0]
 
-    It runs on one device, inside an `AccumulatingGemm`.
-    """
+
+@dataclasses.dataclass(frozen=True)
+class IntoStack(Gemm):
+    """Takes the leaves of a and b, then the stack and one index. Nothing broadcasts."""
 
     name = "into_stack"
-    native_backends = ("cuda", "cublaslt")
+    native_backends = ("cuda",)
+    gives_activation = False
 
     blocks: tuple[Block, Block]
 
     def signature(self) -> Signature:
-        return Signature(["mk", "mk", "nk", "nk", "smn", ""], ["smn"])
+        return Signature(["mk", "mk", "nk", "nk", [None, *"mn"], ""], [[None, *"mn"]])
 
     def results(self, *operands: Shaped) -> list[Result]:
-        batch = jnp.broadcast_shapes(*(x.shape[: operands[-1].ndim] for x in operands))
-        return [Result((*batch, *operands[4].shape[-3:]), F32)]
-
-    def choose_backend(self, *operands: Shaped) -> Backend:
-        return super().choose_backend(*operands) if self._has_kernel(*operands) else "xla"
+        return [Result(operands[4].shape, F32)]
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        """The product is still that of `backend`."""
         *factors, stack, index = operands
-        gemm = Fp8Gemm(self.backend, Output(F32), self.blocks)
-        if stack.shape[-3] > 1:
-            return [add_to_entry(stack, index, gemm(*factors)[0])]
-        [total] = dataclasses.replace(gemm, accumulates=True)(*factors, stack[..., 0, :, :])
-        return [total[..., None, :, :]]
-
-    cublaslt = xla
+        return [add_to_entry(stack, index, *Fp8Gemm("xla", self.output, self.blocks)(*factors))]
 
     def cuda(self, *operands: jax.Array) -> list[jax.Array]:
         *factors, stack, index = operands
@@ -87,11 +95,3 @@ class IntoStack(Op):
             depth=np.int32(stack.shape[-3]),
         )
         return [total.reshape(stack.shape)]
-
-    @staticmethod
-    def _has_kernel(*operands: Shaped) -> bool:
-        *factors, stack, _ = operands
-        if is_symbolic(*factors[0].shape) or stack.shape[-3] == 1:
-            return False
-        broadcasts = any(x.shape[:-2] != stack.shape[:-3] for x in factors)
-        return not broadcasts and stack.shape[-1] % N_MULTIPLE == 0

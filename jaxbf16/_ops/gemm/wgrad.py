@@ -17,7 +17,7 @@ from jax import lax
 from jaxbf16._core.dtypes import F32, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Block, Quantized, scales_shape
 from jaxbf16._ops.gemm.fp8 import BlockwiseGemm
-from jaxbf16._ops.gemm.into_stack import IntoStack
+from jaxbf16._ops.gemm.into_stack import add_product
 from jaxbf16._ops.gemm.problem import Epilogue, Problem
 from jaxbf16._ops.measure import measure, stored_factor
 from jaxbf16._ops.op import Composite, Factor, Gemm, Output, Result
@@ -89,9 +89,7 @@ class WgradGemm(OverTokens, BlockwiseGemm):
         return Problem(*self._in_order(*self._flattened(operands)), Epilogue(self.output.dtype))
 
     def add_to(self, stack: jax.Array, index: jax.Array, *operands: jax.Array) -> jax.Array:
-        a, b = self._in_order(*self._flattened(operands))
-        op = IntoStack(self.backend, (a.block, b.block))
-        return op(*jax.tree.leaves((a, b)), stack, index)[0]
+        return add_product(self.backend, stack, index, *self._in_order(*self._flattened(operands)))
 
     def _flattened(self, operands: Sequence[jax.Array]) -> tuple[Quantized, Quantized]:
         flat = [lax.collapse(x, -self.token_ndim) for x in operands]

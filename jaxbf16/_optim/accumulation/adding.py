@@ -17,6 +17,7 @@ from jax import lax
 from jax.extend.core import Literal
 from jax.sharding import PartitionSpec
 
+from jaxbf16._core.dtypes import FLOATS
 from jaxbf16._ops.gemm.accumulating import AccumulatingGemm, unsummed_spec
 from jaxbf16._ops.gemm.wgrad import OverTokens
 from jaxbf16._ops.op import Gemm
@@ -38,7 +39,11 @@ MOST_OPEN = 4
 # A total is wide already, and is sharded like its parameter.
 DROPPED = {"convert_element_type", "copy", "name", "sharding_constraint"}
 FILLS = {"broadcast_in_dim", "pvary"}
-LINEAR = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "rev", "psum", "psum_invariant"}
+LINEAR = {
+    *("transpose", "reshape", "squeeze", "broadcast_in_dim", "rev"),
+    *("psum", "psum_invariant", "device_put"),
+}
+SCATTER_OPTIONS = {"indices_are_sorted", "unique_indices", "mode", "out_sharding"}
 
 
 class Adder:
@@ -274,10 +279,10 @@ def _can_wait(eqn: Eqn) -> bool:
 
 
 def _keeps_type(eqn: Eqn) -> bool:
+    """A cast to FP8 is meant to round, and one from float64 changes the total's dtype."""
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-    return before.sharding == after.sharding and before.dtype.itemsize <= max(
-        4, after.dtype.itemsize
-    )
+    is_ordinary = before.dtype == after.dtype or {before.dtype, after.dtype} <= set(FLOATS)
+    return is_ordinary and before.sharding == after.sharding
 
 
 def _is_adding_gemm(eqn: Eqn | None) -> bool:
@@ -300,6 +305,6 @@ def _gemm_and_slot(eqn: Eqn, slot: Slot) -> tuple[AccumulatingGemm, Slot]:
 
 def _scattered(eqn: Eqn, total: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     """As for an embedding, of which a microbatch touches few rows."""
-    options = {name: eqn.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+    options = {name: value for name, value in eqn.params.items() if name in SCATTER_OPTIONS}
     numbers = eqn.params["dimension_numbers"]
     return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, **options)

@@ -17,6 +17,7 @@ from jaxbf16._optim.accumulation.adding import Adder
 from jaxbf16._optim.accumulation.totals import Slot, finished
 from jaxbf16._sharding.specs import (
     has_automatic_axes,
+    is_reduced,
     mesh_of,
     reshape,
     shard_count,
@@ -57,6 +58,7 @@ def accumulate_gradients(
 
     @jax.jit(inline=True)
     def accumulated(params: Any, batch: Any) -> tuple[Any, Any]:
+        _check_not_reduced(params)
         parts = _in_parts(batch, count)
         first = jax.tree.map(lambda x: x[0], parts)
         forward = _with_weights_quantized(fn, params, first, count)
@@ -76,12 +78,21 @@ def accumulate_gradients(
             )
 
         totals, values = lax.scan(add, [slot.zeros() for slot in adder.slots], parts)
-        sums = finished(adder.slots, totals)
-        gradients = [_placed_like(leaf, sums.get(i), count) for i, leaf in enumerate(leaves)]
+        means = finished(adder.slots, [total / count for total in totals])
+        gradients = [_placed_like(leaf, means.get(i)) for i, leaf in enumerate(leaves)]
         loss = (values[0] if has_aux else values).mean(0)
         return (loss, values[1]) if has_aux else loss, jax.tree.unflatten(structure, gradients)
 
     return accumulated
+
+
+def _check_not_reduced(params: Any) -> None:
+    for keys, leaf in jax.tree.leaves_with_path(params):
+        if is_reduced(jax.typeof(leaf)):
+            raise ValueError(
+                f"{NAME}: params must not be typed as reduced, but {path_of(keys) or 'one'} is "
+                f"{jax.typeof(leaf)}. Pass them replicated: this puts off their sums by itself."
+            )
 
 
 def _in_parts(batch: Any, count: int) -> Any:
@@ -93,17 +104,17 @@ def _in_parts(batch: Any, count: int) -> Any:
         )
     for x in jax.tree.leaves(batch):
         shards = shard_count(mesh_of(x), spec_of(jax.typeof(x))[0])
-        if len(x) == 0 or len(x) % (count * shards):
+        if x.shape[0] == 0 or x.shape[0] % (count * shards) != 0:
             across = f", each in {shards} shards" * (shards > 1)
             raise ValueError(
-                f"{NAME}: a batch of {len(x)} cannot be cut into {count} equal parts{across}"
+                f"{NAME}: a batch of {x.shape[0]} cannot be cut into {count} equal parts{across}"
             )
     return jax.tree.map(functools.partial(_stacked_parts, count), batch)
 
 
 def _stacked_parts(count: int, x: jax.Array) -> jax.Array:
     """Each device gets a share of every part."""
-    (rows, *others), length = spec_of(jax.typeof(x)), len(x) // count
+    (rows, *others), length = spec_of(jax.typeof(x)), x.shape[0] // count
     spec = (), rows, *others
     if not has_automatic_axes(mesh_of(x)):
         return reshape(x, (count, length, *x.shape[1:]), spec)
@@ -124,12 +135,12 @@ def _with_weights_quantized(
     return lambda *args: call.result(hoisting.run(call.traced, jax.tree.leaves(args), weights))
 
 
-def _placed_like(param: jax.Array, total: jax.Array | None, count: int) -> jax.Array:
+def _placed_like(param: jax.Array, total: jax.Array | None) -> jax.Array:
     """The mean gradient. Nothing else may tell XLA to shard its total."""
     dtype = F32 if is_narrow(param.dtype) else param.dtype
     if total is None:
         return jnp.zeros_like(param, dtype)
-    return _sharded_like(param.astype(dtype), total.astype(dtype)) / count
+    return _sharded_like(param.astype(dtype), total.astype(dtype))
 
 
 def _sharded_like(other: jax.Array, x: jax.Array) -> jax.Array:

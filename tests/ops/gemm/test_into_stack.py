@@ -1,10 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from programs import custom_calls, lowered_for_cuda
 from reference import E4M3, E5M2, F32, ROW, TILE, assert_close, decode, f64, random_quantized
 
-from jaxbf16._ops.gemm.into_stack import IntoStack
+from jaxbf16._ops.gemm.into_stack import add_product
 
 LARGE = pytest.param((), 2304, 4352, 1024, marks=pytest.mark.gpu)  # CTAs take several tiles.
 
@@ -23,7 +25,7 @@ def test_one_entry_gains_the_product_and_the_others_stay(
     b = random_quantized(rng, (*batch, n, k), blocks[1], dtype)
     stack, index = rng.standard_normal((*batch, 3, m, n)).astype(F32), int(rng.integers(3))
     at = np.full((1,) * len(batch), index, np.uint32)
-    [after] = jax.jit(IntoStack(gemm_backend, blocks))(*jax.tree.leaves((a, b)), stack, at)
+    after = jax.jit(add_product, static_argnums=0)(gemm_backend, stack, at, a, b)
     expected = f64(stack)[..., index, :, :] + decode(a) @ decode(b).mT
     assert_close(after[..., index, :, :], expected)
     np.testing.assert_array_equal(np.delete(after, index, -3), np.delete(stack, index, -3))
@@ -32,6 +34,6 @@ def test_one_entry_gains_the_product_and_the_others_stay(
 @pytest.mark.parametrize(("depth", "n", "calls"), [(3, 128, 1), (1, 128, 0), (3, 30, 0)])
 def test_the_kernel_takes_stacks_whose_rows_are_aligned(rng, depth, n, calls):
     a, b = (random_quantized(rng, (rows, 128), ROW) for rows in (128, n))
-    operands = *jax.tree.leaves((a, b)), np.ones((depth, 128, n), F32), np.uint32(0)
-    text = lowered_for_cuda(IntoStack("auto", (ROW, ROW)), *operands)
+    operands = np.ones((depth, 128, n), F32), np.uint32(0), a, b
+    text = lowered_for_cuda(functools.partial(add_product, "auto"), *operands)
     assert len(custom_calls(text, "fp8_gemm_into_stack")) == calls
