@@ -1,8 +1,8 @@
 """Trains a small model with each way to keep AdamW's state, and compares the held-out losses.
 
 The model first learns one half of Python's standard library, byte by byte. Then the float32 run's
-model is tuned on the other half, at a rate at which most updates are too small for bf16. Products
-are in bf16 throughout. This needs no GPU.
+model is tuned on the other half, at a rate at which most updates are too small for bf16. Norms and
+products stay in float32, so that only the optimizer differs. This needs no GPU.
 """
 
 import argparse
@@ -32,10 +32,30 @@ RATES = {"from scratch": 2e-3, "tuning": 2e-5}
 Optimizer = Callable[..., optax.GradientTransformation]
 WAYS: dict[str, Optimizer] = {
     "float32": optax.adamw,
+    "float32, from rounded weights": optax.adamw,  # It shows what chance alone does.
     "bf16, rounded to the nearest": optax.adamw,
     "adamw": jaxbf16.adamw,
     "a correction and 8-bit moments": corrected_adamw,
 }
+
+
+def rounded(w: Array) -> Array:
+    return lax.reduce_precision(w, 8, 7)
+
+
+def linear(x: Array, w: Array) -> Array:
+    return (lax.collapse(x, 0, -1).astype(jnp.float32) @ w).reshape(*x.shape[:-1], -1)
+
+
+def swiglu(x: Array, gate: Array, up: Array, down: Array) -> Array:
+    return linear(jax.nn.silu(linear(x, gate)) * linear(x, up), down)
+
+
+def cross_entropy(x: Array, w: Array, labels: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(linear(x, w), labels).mean()
+
+
+loss = functools.partial(transformer.loss, parts=transformer.Parts(linear, swiglu, cross_entropy))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -43,16 +63,22 @@ def trained(way: str, rate: float, params: Params, batches: Array) -> tuple[Para
     """Also gives the loss on the last batches, which are held out."""
     steps = len(batches) - HELD_OUT
     schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 10, steps, rate / 10)
-    optimizer = optax.chain(jaxbf16.clip_by_global_norm(1), WAYS[way](schedule))
-    params = optax.tree.cast(params, jnp.float32 if way == "float32" else jnp.bfloat16)
+    is_matrix = jax.tree.map(lambda w: w.ndim > 1, params)
+    by_kind = optax.partition({True: WAYS[way](schedule), False: optax.adamw(schedule)}, is_matrix)
+    optimizer = optax.chain(jaxbf16.clip_by_global_norm(1), by_kind)
+    if way != "float32":
+        dtype = jnp.float32 if way.startswith("float32") else jnp.bfloat16
+        params = jax.tree.map(lambda w: rounded(w).astype(dtype) if w.ndim > 1 else w, params)
 
     def step(carry: tuple[Params, optax.OptState], tokens: Array) -> tuple[Any, None]:
         params, state = carry
-        updates, state = optimizer.update(jax.grad(transformer.loss)(params, tokens), state, params)
+        gradients = jax.grad(loss)(optax.tree.cast(params, jnp.float32), tokens)
+        updates, state = optimizer.update(optax.tree.cast_like(gradients, params), state, params)
         return (optax.apply_updates(params, updates), state), None
 
     (params, _), _ = lax.scan(step, (params, optimizer.init(params)), batches[:steps])
-    return params, lax.map(functools.partial(transformer.loss, params), batches[steps:]).mean()
+    params = optax.tree.cast(params, jnp.float32)
+    return params, lax.map(functools.partial(loss, params), batches[steps:]).mean()
 
 
 def main() -> None:
@@ -71,8 +97,8 @@ def main() -> None:
         ):
             batches = rng.choice(half, (arguments.steps + HELD_OUT, BATCH), replace=False)
             results = [trained(way, rate, params, batches) for way in WAYS]
-            losses[:, phase, seed] = [loss for _, loss in results]
-            params = optax.tree.cast(results[0][0], jnp.bfloat16)
+            losses[:, phase, seed] = [value for _, value in results]
+            params = results[0][0]
     gaps = losses / losses[0] - 1
     table = [
         [way, *(", ".join(f"{gap:+.2%}" for gap in phase) for phase in own)]

@@ -28,7 +28,9 @@ class EightBits(NamedTuple):
         roots = jnp.sqrt(jnp.abs(blocks))
         scales = jnp.maximum(roots.max(1, keepdims=True) / jnp.iinfo(dtype).max, 1e-18)
         codes = jnp.floor(roots / scales + dither.reshape(blocks.shape).astype(float) / 2**16)
-        signed = jnp.copysign(jnp.minimum(codes, jnp.iinfo(dtype).max), blocks)
+        # A step is divided by the unsigned moment, which therefore must not round to zero.
+        least = (roots > 0) & (jnp.iinfo(dtype).min == 0)
+        signed = jnp.copysign(codes.clip(least.astype(float), jnp.iinfo(dtype).max), blocks)
         return cls(signed.astype(dtype), scales)
 
     def decoded(self, shape: tuple[int, ...]) -> Array:
@@ -62,7 +64,7 @@ def corrected_adamw(learning_rate: Any, **options: Any) -> optax.GradientTransfo
         (count, kept, others), old = state, optax.tree.cast(params, jnp.float32)
         wide = [
             (
-                (p.view(jnp.int32) + c.astype(jnp.int32)).view(jnp.float32),
+                (p.view(jnp.int32) + jnp.where(p == 0, 0, c.astype(jnp.int32))).view(jnp.float32),
                 mu.decoded(p.shape),
                 root.decoded(p.shape) ** 2,
             )

@@ -77,9 +77,10 @@ def adamw(
         before, *others = state
         wide = before._replace(mu=_widened(before.mu), nu=_widened(before.nu))
         gradients = _widened(updates, like=params)
-        steps, (after, *others) = optax_adamw(params).update(
-            gradients, (wide, *others), _widened(params), **extra
-        )
+        with jax.numpy_dtype_promotion("standard"):  # Optax raises a float to an integer's power.
+            steps, (after, *others) = optax_adamw(params).update(
+                gradients, (wide, *others), _widened(params), **extra
+            )
 
         structure: Any
         leaves, structure = jax.tree.flatten(steps, is_leaf=_is_none)

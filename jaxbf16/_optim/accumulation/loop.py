@@ -48,8 +48,9 @@ def accumulate_gradients(
         It gives the mean of the losses, and the mean of the gradients in float32. With `has_aux`,
         the loss comes in a pair, whose further arrays have a leading axis for the parts.
 
-    >>> accumulate_gradients(lambda w, x: (w * x).mean(), 2)(jnp.bfloat16(1), jnp.arange(4.0))
-    (Array(1.5, dtype=float32), Array(1.5, dtype=float32))
+    >>> w, x = jnp.bfloat16(1), jnp.arange(4, dtype=jnp.bfloat16)
+    >>> accumulate_gradients(lambda w, x: (w * x).mean(), 2)(w, x)
+    (Array(1.5, dtype=bfloat16), Array(1.5, dtype=float32))
     """
     if not callable(fn):
         raise TypeError(f"{NAME}: fn must be callable, got {type(fn).__name__}")
