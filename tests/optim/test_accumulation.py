@@ -323,6 +323,7 @@ def test_explain_lists_the_gemms_that_add(rng, form):
     assert (len(ours), ours[-1]) == (len(plain), plain[-1])
 
 
+@pytest.mark.usefixtures("on_cpu")  # For a GPU, XLA itself removes such a pair of casts.
 def test_a_gradient_that_is_rounded_to_fp8_on_purpose_stays_so():
     rounding = jax.custom_vjp(lambda w: w)
     rounding.defvjp(lambda w: (w, None), lambda _, g: (g.astype(E5M2).astype(F32),))
