@@ -17,6 +17,8 @@ from finetuning.lora import new_adapters, with_adapters
 from finetuning.sequences import Tokens
 
 WEIGHT_DECAY = 0.01
+# XLA overestimates accumulated gradients. On a full GPU it then recomputes arrays for no gain.
+NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +71,9 @@ class Trainer:
         if not math.isfinite(loss):
             raise ValueError("the loss or its gradient is not finite. Try a lower --learning-rate.")
         for i, group in enumerate(self.groups):
-            moments = jax.device_put(self.moments[i], self._device)
-            self.groups[i], moments = self._update(group, moments, gradients.pop(0), i)
+            # The host's copy is freed before the next is made, or XLA doubles its pinned memory.
+            self.moments[i] = jax.block_until_ready(jax.device_put(self.moments[i], self._device))
+            self.groups[i], moments = self._update(group, self.moments[i], gradients.pop(0), i)
             self.moments[i] = jax.device_put(moments, self._home)
             jax.block_until_ready(self.moments[max(i - 1, 0)])
         jax.block_until_ready(self.moments)
@@ -93,7 +96,7 @@ class Trainer:
         mixed = jaxbf16.autocast(loss, fp8=None if frozen else recipe)
         return mixed(_assembled(groups, frozen), tokens)
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0, compiler_options=NO_REMATERIALIZATION)
     def _differentiate(self, groups: list[Any], frozen: Params | None, tokens: jax.Array) -> Any:
         loss, gradients = jaxbf16.accumulate_gradients(
             lambda groups, part: self._loss(groups, frozen, part), self.settings.microbatches

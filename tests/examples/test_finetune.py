@@ -123,6 +123,28 @@ def test_a_killed_run_resumes_from_its_last_save(tmp_path, command, capsys):
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
+def test_the_host_never_holds_a_second_copy_of_any_moments(command, monkeypatch):
+    real_put, real_step, held = jax.device_put, Trainer.step, []
+
+    def on_host():
+        return sum(x.size for x in jax.live_arrays() if x.sharding.memory_kind == "pinned_host")
+
+    def put(*arguments, **options):
+        result = real_put(*arguments, **options)
+        held.append(on_host())
+        return result
+
+    def step(self, tokens):
+        held.append(on_host())
+        monkeypatch.setattr(jax, "device_put", put)
+        return real_step(self, tokens)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    finetune.main([*command, "--steps=1", "--precision=bf16", "--scan", "--offload", "--no-save"])
+    before, *during = held
+    assert 0 < max(during) <= before
+
+
 def test_each_pass_has_every_sequence_once_in_its_own_order():
     sequences = Sequences(np.arange(10)[:, None], np.zeros((1, 1)), seed=3)
     first, second = np.concatenate([sequences.batch(i, 4) for i in range(5)]).reshape(2, 10)
