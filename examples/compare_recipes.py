@@ -5,10 +5,12 @@ more, and so shows how far chance alone moves the loss. The defaults suit an H10
 
     python examples/compare_recipes.py
     python examples/compare_recipes.py --settings FP8 full-scales bf16-dgrad bf16-wgrad e5m2 head
-    python examples/compare_recipes.py --settings FP8 head+adamw --seeds 2 --text corpus/
+    python examples/compare_recipes.py --settings FP8 head+adamw --seeds 2 --keep runs/
 """
 
 import argparse
+import functools
+import hashlib
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
@@ -22,6 +24,7 @@ from lm.health import summarize_health
 from lm.mesh import Shards, make_mesh
 from lm.model import BF16_LAYERS, Model, count_parameters, fp8_layers
 from lm.presets import Sizes, choose_attention, choose_head_dim
+from lm.records import Records
 from lm.report import check_plot_path
 from lm.text import read_paths, read_standard_library
 from lm.training import Run, train
@@ -71,7 +74,7 @@ def _listed(losses: Sequence[float]) -> str:
 
 def plot(runs: Sequence[Run], title: str) -> Figure:
     figure = Figure(figsize=(10, 4), dpi=110, layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)  # A `$` in a file's name starts no formula.
     losses, gaps = figure.subplots(1, 2)
     window = max(1, len(runs[0].losses) // WINDOWS)
     curves = [np.convolve(run.losses, np.ones(window) / window, "valid") for run in runs]
@@ -100,6 +103,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--experts", type=int, default=0, metavar="N", help="in each block; by default, none")
     add("--text", type=Path, nargs="+", help="files or folders; default: Python's standard library")
     add("--monitor", action="store_true", help="show the operands that each setting hurts most")
+    add("--keep", type=Path, metavar="FOLDER", help="save each run there, and repeat none of those")
     add("--plot", type=Path, default="recipes.png", help="default: %(default)s")
     arguments, device = parser.parse_args(argv), jax.devices()[0]
     try:
@@ -109,13 +113,18 @@ def main(argv: list[str] | None = None) -> None:
         attention = choose_head_dim(device), choose_attention(device)
         model = Model(sizes.width, sizes.layers, *attention, arguments.experts)
         batches = cut_batches(corpus.text, batch=sizes.batch, seq_len=sizes.seq_len, seed=0)
+        conditions = vars(sizes) | vars(model) | {"text": hashlib.sha256(corpus.text).hexdigest()}
+        records = arguments.keep and Records(arguments.keep, conditions)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
     def run(name: str, seed: int) -> Run:
         options = {"in_bf16": "adamw" in name, "monitor": arguments.monitor and name in SETTINGS}
         layers, label = SETTINGS.get(name, BF16_LAYERS), f"{name}, seed {seed}"
-        result = train(label, layers, model, batches, steps=sizes.steps, seed=seed, **options)
+        afresh = functools.partial(
+            train, label, layers, model, batches, steps=sizes.steps, seed=seed, **options
+        )
+        result = records.recall_or_train(label, afresh) if records else afresh()
         print(f"{label}: held-out loss {result.held_out_loss:.4f}", file=sys.stderr)
         if result.health:
             print(summarize_health(result.health))

@@ -49,6 +49,63 @@ def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def trained(monkeypatch):
+    """The names of the runs that were trained. The third is interrupted."""
+    names = []
+
+    def train(name, *_, **__):
+        names.append(name)
+        if len(names) == 3:
+            raise KeyboardInterrupt
+        return Run(name, [3.0, 2.5], 2 + len(names) / 100, 1.0)
+
+    monkeypatch.setattr(compare_recipes, "train", train)
+    return names
+
+
+@pytest.fixture
+def command(tmp_path):
+    (text := tmp_path / "$_$.txt").write_text("word " * 100)
+    paths = [f"--text={text}", f"--keep={tmp_path / 'runs'}", f"--plot={tmp_path / 'plot.png'}"]
+    return [*paths, "--steps=2", "--width=128", "--batch=1", "--seq-len=8", "--settings", "FP8"]
+
+
+def test_an_interrupted_comparison_goes_on_from_the_kept_runs(command, trained, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        compare_recipes.main(command)
+    compare_recipes.main([*command, "e5m2"])
+    assert trained[2:] == ["FP8, seed 0", "FP8, seed 0", "e5m2, seed 0"]
+    losses = re.findall(r"\d\.\d{4}", capsys.readouterr().out)
+    assert losses == ["2.0100", "2.0200", "2.0400", "2.0500"]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--steps=3", "had steps 2, not 3"),
+        ("--experts=2", "had experts 0, not 2"),
+        (f"--text={__file__}", "had text"),
+    ],
+    ids=["steps", "experts", "text"],
+)
+def test_kept_runs_of_other_conditions_are_refused(command, trained, option, message):
+    with pytest.raises(KeyboardInterrupt):
+        compare_recipes.main(command)
+    with pytest.raises(SystemExit, match=message):
+        compare_recipes.main([*command, option])
+
+
+@pytest.mark.parametrize("content", ["notes", "[]", "{}", '{"run": {}}'])
+def test_a_file_that_is_no_record_is_named_and_left(tmp_path, command, trained, content):
+    (tmp_path / "runs").mkdir()
+    (file := tmp_path / "runs" / "bf16, seed 0.json").write_text(content)
+    with pytest.raises(SystemExit, match=r"seed 0\.json is not a run's record"):
+        compare_recipes.main(command)
+    assert file.read_text() == content
+    assert not trained
+
+
 def test_a_bad_size_is_named():
     with pytest.raises(SystemExit, match="--seq-len must be positive"):
         compare_recipes.main(["--seq-len=0"])
