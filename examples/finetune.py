@@ -5,7 +5,7 @@ the same command resumes it. After a crash it resumes from the last save, with t
 
     python examples/finetune.py
     python examples/finetune.py Qwen/Qwen3-1.7B --text notes/ --lora 16 --out my-model
-    python examples/finetune.py Qwen/Qwen2.5-7B --text data/ --batch 256 --microbatches 64 --offload
+    python examples/finetune.py Qwen/Qwen2.5-7B --text data --batch 512 --microbatches 128 --offload
 """
 
 import argparse
