@@ -15,11 +15,12 @@ import math
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
-from finetuning.progress import RunFolder, asked_to_stop
+from finetuning.progress import RunFolder, asked_to_stop, fingerprint, open_run
 from finetuning.sequences import Sequences, cut_sequences
 from finetuning.trainer import Settings, Trainer
 from inference.architecture import read_architecture
@@ -77,6 +78,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--learning-rate must be a positive number")
     if arguments.batch % arguments.microbatches:
         parser.error(f"--microbatches must divide the --batch of {arguments.batch}")
+    out = arguments.out.expanduser().resolve()
+    if not arguments.no_save and any(out.is_relative_to(p.resolve()) for p in arguments.text or []):
+        parser.error(f"--out {arguments.out} is within --text, so its files would be trained on")
     return arguments
 
 
@@ -87,45 +91,47 @@ def train(
     done, saved_at, seconds = folder.resume(trainer) if folder else 0, time.monotonic(), []
 
     def report() -> None:
-        tqdm.write(
-            f"After {done} steps, the held-out loss is {trainer.evaluate(sequences.held_out):.4f}"
-        )
+        loss, precision = trainer.evaluate(sequences.held_out), trainer.settings.precision
+        tqdm.write(f"After {done} steps, the held-out loss is {loss:.4f} in {precision}")
 
     report()
-    with asked_to_stop() as stop, tqdm(total=steps, initial=done, unit="step") as bar:
-        while done < steps:
-            start = time.monotonic()
-            loss, done = trainer.step(sequences.batch(done, size)), done + 1
-            seconds.append(time.monotonic() - start)
-            timed = seconds[1:] or seconds  # The first step compiles.
-            speed = (
-                f"{len(timed) * size * trainer.settings.seq_len / sum(timed):,.0f} tokens a second"
-            )
-            bar.set_postfix_str(f"loss {loss:.3f}, {speed}", refresh=False)
-            bar.update()
-            stops = stop.is_set()
-            if folder and (
-                stops or done == steps or time.monotonic() - saved_at >= 60 * save_minutes
-            ):
-                folder.save(done, trainer)
-                saved_at = time.monotonic()
-            if stops:
-                sys.exit(
-                    f"Stopped after {done} steps." + " The same command resumes." * bool(folder)
-                )
-            if done == steps or done % math.ceil(steps / EVALUATIONS) == 0:
-                report()
+    with asked_to_stop() as stop:
+        # Ctrl-C also ends a `tee` that reads the output, and the run must still be saved.
+        with suppress(BrokenPipeError), tqdm(total=steps, initial=done, unit="step") as bar:
+            while done < steps and not stop.is_set():
+                start = time.monotonic()
+                loss, done = trainer.step(sequences.batch(done, size)), done + 1
+                seconds.append(time.monotonic() - start)
+                if folder and time.monotonic() - saved_at >= 60 * save_minutes:
+                    folder.save(done, trainer)
+                    saved_at = time.monotonic()
+                timed = seconds[1:] or seconds  # The first step compiles.
+                speed = len(timed) * size * trainer.settings.seq_len / sum(timed)
+                bar.set_postfix_str(f"loss {loss:.3f}, {speed:,.0f} tokens a second", refresh=False)
+                bar.update()
+                if done == steps or done % math.ceil(steps / EVALUATIONS) == 0:
+                    report()
+        if folder and seconds:
+            folder.save(done, trainer)
+    if done < steps:
+        sys.exit(f"Stopped after {done} steps." + " The same command resumes." * bool(folder))
     if seconds:
-        print(f"Trained at {speed}")
+        print(f"Trained at {speed:,.0f} tokens a second")
+
+
+def read_text(paths: list[Path] | None) -> str:
+    if not paths:
+        return "\n".join(topics.values())
+    corpus = read_paths(paths)
+    print(f"Files of text: {corpus.files}. Skipped as hidden or not text: {corpus.skipped}.")
+    return corpus.text.decode()
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings = Settings(
         **{f.name: getattr(arguments, f.name) for f in dataclasses.fields(Settings)}
     )
-    text = (
-        read_paths(arguments.text).text.decode() if arguments.text else "\n".join(topics.values())
-    )
+    text = read_text(arguments.text)
     source = find_folder(arguments.model, weights=not settings.random_weights)
     model = read_architecture(read_settings(source / "config.json"))
     model.check_length(settings.seq_len)
@@ -133,7 +139,7 @@ def run(arguments: argparse.Namespace) -> None:
     if (largest := max(sequences.training.max(), sequences.held_out.max())) >= model.vocabulary:
         raise ValueError(f"the tokenizer gave {largest}, but vocab_size is {model.vocabulary}")
     passes = settings.steps * settings.batch / len(sequences.training)
-    print(f"{settings.steps} steps in {settings.precision} see the text {passes:.2f} times")
+    print(f"In {settings.steps} steps, {arguments.model} sees the text {passes:.2f} times")
 
     tensors = (
         random_tensors(model, settings.seed)
@@ -141,15 +147,21 @@ def run(arguments: argparse.Namespace) -> None:
         else jaxbf16.load_checkpoint(source)
     )
     params = to_params(tensors, model, fp8=settings.lora > 0 and settings.precision == "fp8")
-    identity = {"model": str(source.resolve()), "text": hashlib.sha256(text.encode()).hexdigest()}
-    folder = None if arguments.no_save else RunFolder(arguments.out, identity | vars(settings))
-    trainer = Trainer(
-        model, stacked(params) if settings.scan else params, settings, arguments.offload
-    )
-    train(trainer, sequences, folder, arguments.save_minutes)
-    if folder:
-        folder.save_model(trainer, source)
-        print(f"Saved the model. To try it: python examples/generate.py {arguments.out}")
+    params = stacked(params) if settings.scan else params
+    trainer = Trainer(model, params, settings, arguments.offload)
+    if arguments.no_save:
+        return train(trainer, sequences, None, arguments.save_minutes)
+    hashes = {
+        "model": fingerprint(source, weights=not settings.random_weights),
+        "text": hashlib.sha256(text.encode()).hexdigest(),
+    }
+    with open_run(arguments.out, hashes | vars(settings)) as folder:
+        if folder.is_finished():
+            print("This run had already finished.")
+        else:
+            train(trainer, sequences, folder, arguments.save_minutes)
+            folder.save_model(trainer, source)
+    print(f"To try the model: python examples/generate.py {arguments.out}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -157,8 +169,11 @@ def main(argv: list[str] | None = None) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     try:
         run(parse_arguments(argv))
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
+    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
+        remedy = "\nTry --microbatches, --recompute, --offload or --lora."
+        sys.exit(f"error: {error}" + remedy * ("RESOURCE_EXHAUSTED" in str(error)))
+    except KeyboardInterrupt:
+        sys.exit("Stopped.")
 
 
 if __name__ == "__main__":

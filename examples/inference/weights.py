@@ -16,6 +16,8 @@ from jaxbf16 import Quantized
 Tensor = jax.Array | Quantized
 Layer = dict[str, Any]
 
+_EMBEDDING = "model.embed_tokens.weight"
+
 
 class Params(NamedTuple):
     embedding: jax.Array
@@ -59,9 +61,12 @@ def to_params(
         return layer | {f"{m}.bias": take(f"{prefix}{m}.bias", shapes[m][:1]) for m in biased}
 
     table = (model.vocabulary, model.width)
+    # Some tied models store the embedding twice. Training must not let the two drift apart.
+    if model.tied and _same(tensors.get("lm_head.weight"), tensors.get(_EMBEDDING)):
+        del tensors["lm_head.weight"]
     has_head = not model.tied or "lm_head.weight" in tensors
     params = Params(
-        embedding=take("model.embed_tokens.weight", table),
+        embedding=take(_EMBEDDING, table),
         layers=[take_layer(f"model.layers.{i}.") for i in range(model.layers)],
         norm=take("model.norm.weight", (model.width,)),
         head=take("lm_head.weight", table, True) if has_head else None,
@@ -74,6 +79,12 @@ def to_params(
     return params
 
 
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    if not (isinstance(a, jax.Array) and isinstance(b, jax.Array)):
+        return False
+    return a.dtype == b.dtype and bool(jnp.array_equal(a, b))
+
+
 def to_tensors(params: Params) -> dict[str, Tensor]:
     layers = [
         jax.tree.map(operator.itemgetter(i if is_stack(layer) else ...), layer)
@@ -81,7 +92,7 @@ def to_tensors(params: Params) -> dict[str, Tensor]:
         for i in range(len(layer["input_layernorm.weight"]) if is_stack(layer) else 1)
     ]
     return {
-        "model.embed_tokens.weight": params.embedding,
+        _EMBEDDING: params.embedding,
         **{
             f"model.layers.{i}.{name}": x for i, own in enumerate(layers) for name, x in own.items()
         },

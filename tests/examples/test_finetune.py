@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from finetuning.sequences import Sequences, cut_sequences
 from finetuning.trainer import Trainer
-from foreign_files import contents, write_llama
+from foreign_files import contents, write_folder, write_llama
 from inference.architecture import read_architecture
 from inference.model import decode, empty_cache, forward
 from inference.source import read_settings, read_tokenizer
@@ -123,6 +124,100 @@ def test_a_killed_run_resumes_from_its_last_save(tmp_path, command, capsys):
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
+@pytest.fixture
+def quick(command, monkeypatch):
+    """A command whose steps and evaluations compute nothing."""
+    monkeypatch.setattr(Trainer, "step", lambda *_: 1.0)
+    monkeypatch.setattr(Trainer, "evaluate", lambda *_: 1.0)
+    return [*command, "--precision=bf16", "--scan"]
+
+
+def test_a_run_is_saved_when_the_reader_of_its_output_ends(tmp_path, quick, monkeypatch, capsys):
+    def write(line):
+        if line.startswith("After 4"):
+            raise BrokenPipeError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(finetune.tqdm, "write", write)
+        with pytest.raises(SystemExit, match="Stopped after 4 steps"):
+            finetune.main([*quick, f"--out={tmp_path / 'out'}"])
+    finetune.main([*quick, f"--out={tmp_path / 'out'}"])
+    assert re.findall(r"After (\d+) steps", capsys.readouterr().out) == ["4", "6"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory"), "Try --microbatches"),
+        (KeyboardInterrupt(), "Stopped"),
+    ],
+)
+def test_a_run_that_saved_nothing_may_change_its_settings(
+    tmp_path, quick, monkeypatch, error, message
+):
+    def fail(*_):
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "evaluate", fail)
+        with pytest.raises(SystemExit, match=message):
+            finetune.main([*quick, f"--out={tmp_path / 'out'}"])
+    finetune.main([*quick, f"--out={tmp_path / 'out'}", "--microbatches=2"])
+    assert read_settings(tmp_path / "out" / "run.json")["microbatches"] == 2
+
+
+def test_a_finished_run_is_never_written_again(tmp_path, quick, rng, capsys):
+    quick.append(f"--out={tmp_path / 'out'}")
+    finetune.main(quick)
+    (tmp_path / "out" / "config.json").write_text("edited")
+    shutil.rmtree(tmp_path / "out" / "state")
+    (tmp_path / "out" / "state").mkdir()
+    before = contents(tmp_path / "out")
+    moved = shutil.copytree(tmp_path / "model", tmp_path / "moved")
+    finetune.main([str(moved), *quick[1:]])
+    assert "already finished" in capsys.readouterr().out
+    write_llama(tmp_path / "model", rng)
+    with pytest.raises(SystemExit, match="holds a run with another model"):
+        finetune.main(quick)
+    assert contents(tmp_path / "out") == before
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, quick, monkeypatch):
+    quick.append(f"--out={tmp_path / 'out'}")
+    monkeypatch.setattr(Trainer, "step", lambda *_: finetune.main(quick))
+    with pytest.raises(SystemExit, match="another run is using"):
+        finetune.main(quick)
+
+
+def test_another_program_s_record_is_left_alone(tmp_path, quick):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "run.json").write_text('{"steps": 3}')
+    with pytest.raises(SystemExit, match="holds no run to resume"):
+        finetune.main([*quick, f"--out={tmp_path / 'out'}"])
+    assert contents(tmp_path / "out") == {"run.json": b'{"steps": 3}'}
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tied_model_that_stores_a_head_is_saved_with_a_true_config(tmp_path, quick, factor):
+    source = tmp_path / "model"
+    tensors = {name: np.array(x) for name, x in load_checkpoint(source).items()}
+    tensors["lm_head.weight"] = factor * tensors["model.embed_tokens.weight"]
+    write_folder(source, tensors, config=read_settings(source / "config.json"))
+    finetune.main([*quick, f"--out={tmp_path / 'out'}"])
+    assert read_settings(tmp_path / "out" / "config.json")["tie_word_embeddings"] == (factor == 1)
+    assert ("lm_head.weight" in load_checkpoint(tmp_path / "out")) == (factor == 2)
+
+
+def test_it_says_what_it_trains_and_what_it_skips(tmp_path, quick, capsys):
+    (tmp_path / "notes").mkdir()
+    shutil.copy(tmp_path / "text", tmp_path / "notes")
+    (tmp_path / "notes" / "book.docx").write_bytes(b"PK\3\4\0\0")
+    finetune.main([*quick, "--text", str(tmp_path / "notes"), "--no-save"])
+    printed = capsys.readouterr().out
+    assert "Files of text: 1. Skipped as hidden or not text: 1." in printed
+    assert f"{tmp_path / 'model'} sees the text" in printed
+
+
 def test_the_host_never_holds_a_second_copy_of_any_moments(command, monkeypatch):
     real_put, real_step, held = jax.device_put, Trainer.step, []
 
@@ -164,6 +259,8 @@ def test_held_out_tokens_are_not_trained_on(tmp_path, rng):
     ("options", "message"),
     [
         (["--out={model}"], "is not empty, and holds no run to resume"),
+        (["--out={model}/config.json"], "is not empty, and holds no run to resume"),
+        (["--text", "{model}/.."], "is within --text"),
         (["--seq-len=600"], "too little text: 1,000 tokens"),
         (["--seq-len=5000"], "more than the model's max_position_embeddings"),
         (["--text", "{model}/model.safetensors"], "is binary"),
