@@ -29,14 +29,24 @@ class Corpus:
 
 
 def read_text(path: Path) -> str | None:
-    """The file's text with Unix line ends, or `None` if it is binary."""
+    """The file's text with Unix line ends, or `None` if it is binary or damaged."""
     # One long sample: the default few short ones misjudge source code, which is dense in symbols.
     match = charset_normalizer.from_path(
         path, cp_isolation=_ENCODINGS, steps=1, chunk_size=2**20
     ).best()
     if match is None or "\0" in str(match):
         return None
+    # One stray byte makes the detector take UTF-8 for Windows-1252, which garbles every accent.
+    if match.encoding == "cp1252" and _is_mostly_utf8(match.raw):
+        return None
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_mostly_utf8(content: bytes | bytearray) -> bool:
+    """Whether most characters beyond ASCII are well formed, as few are by chance."""
+    text = content.decode(errors="replace")
+    beyond_ascii = len(text) - len(text.encode("ascii", errors="ignore"))
+    return beyond_ascii > 2 * text.count("\N{REPLACEMENT CHARACTER}")
 
 
 def read_paths(paths: Sequence[Path]) -> Corpus:
@@ -57,8 +67,8 @@ def read_paths(paths: Sequence[Path]) -> Corpus:
             texts.append(text)
         else:
             raise ValueError(
-                f"--text: {path} is binary (it holds NUL bytes, or is not UTF-8, UTF-16 or "
-                "Windows-1252)"
+                f"--text: {path} is binary, or has a cut or stray character, or is not saved as "
+                "UTF-8, Windows-1252 or UTF-16 with a byte order mark"
             )
 
     name = os.fsencode(paths[0].resolve().name).decode(errors="replace")

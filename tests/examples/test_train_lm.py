@@ -149,6 +149,23 @@ def test_source_code_with_few_accents_is_not_misread(encoding, tmp_path):
     assert read_paths([path]).text == source.encode()
 
 
+@pytest.mark.parametrize("damage", [b"\xe2\x80", b"\x80\x99", b" caf\xe9 "], ids=bytes.hex)
+def test_utf8_with_a_damaged_character_is_never_read_as_windows_1252(damage, tmp_path):
+    source = inspect.getsource(textwrap) + "# A naïve café, for £5.\n"
+    (tmp_path / "clean").write_bytes(source.encode())
+    (tmp_path / "damaged").write_bytes(source.encode() + damage)
+    with pytest.raises(ValueError, match="damaged is binary, or has a cut or stray character"):
+        read_paths([tmp_path / "damaged"])
+    corpus = read_paths([tmp_path])
+    assert (corpus.text, corpus.skipped) == (source.encode(), 1)
+
+
+def test_windows_1252_is_read_where_two_bytes_happen_to_be_utf8(tmp_path):
+    source = inspect.getsource(textwrap) + "# “CAFÉ”\n"
+    (tmp_path / "source").write_text(source, encoding="cp1252")
+    assert read_paths([tmp_path]).text == source.encode()
+
+
 def test_folders_are_read_in_order_without_hidden_or_binary_files(tmp_path):
     contents = {"c": b"third", "b/inner": b"second", "a": b"first", ".git/x": b"x", "z": bytes(99)}
     for name, content in contents.items():
