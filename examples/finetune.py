@@ -148,8 +148,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     params = to_params(tensors, model, fp8=settings.lora > 0 and settings.precision == "fp8")
     params = stacked(params) if settings.scan else params
-    trainer = Trainer(model, params, settings, arguments.offload)
     if arguments.no_save:
+        trainer = Trainer(model, params, settings, arguments.offload)
         return train(trainer, sequences, None, arguments.save_minutes)
     hashes = {
         "model": fingerprint(source, weights=not settings.random_weights),
@@ -159,6 +159,7 @@ def run(arguments: argparse.Namespace) -> None:
         if folder.is_finished():
             print("This run had already finished.")
         else:
+            trainer = Trainer(model, params, settings, arguments.offload)
             train(trainer, sequences, folder, arguments.save_minutes)
             folder.save_model(trainer, source)
     print(f"To try the model: python examples/generate.py {arguments.out}")
