@@ -1,7 +1,8 @@
 """`adamw`: Optax's AdamW in float32, between bf16 parameters and moments that round at random."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -84,22 +85,27 @@ def adamw(
 
         structure: Any
         leaves, structure = jax.tree.flatten(steps, is_leaf=_is_none)
-        # Without the barrier, each element's thread would derive the keys again.
-        keys = lax.optimization_barrier(derived_keys(seed, before.count, 2 * len(leaves)))
+        # Without the barrier, each element's thread would derive the keys again. They are
+        # scalars, for XLA merges the kernels of leaves that read one array, at half the speed.
+        keys = lax.optimization_barrier(tuple(derived_keys(seed, before.count, 2)))
+        places = itertools.accumulate((getattr(leaf, "size", 0) for leaf in leaves), initial=0)
         trees = map(structure.flatten_up_to, (params, after.mu, after.nu))
-        stored = list(map(functools.partial(_stored, keys), range(len(leaves)), leaves, *trees))
+        stored = list(map(functools.partial(_stored, keys), places, leaves, *trees))
         updates, mu, nu = (structure.unflatten(own[i] for own in stored) for i in range(3))
         return updates, (after._replace(mu=mu, nu=nu), *others)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _stored(keys: jax.Array, number: int, step: Any, param: Any, mu: Any, nu: Any) -> list[Any]:
-    """The update and the moments of the parameter with that number, in its dtype."""
+def _stored(
+    keys: Sequence[jax.Array], place: int, step: Any, param: Any, mu: Any, nu: Any
+) -> list[Any]:
+    """The update and the moments of a parameter, in its dtype. `place` elements precede it."""
     if step is None or not _is_bf16(param):
         return [step, mu, nu]
-    for_param, _ = noise(keys[2 * number], param.shape)
-    for_mu, for_nu = noise(keys[2 * number + 1], param.shape)
+    (for_param, _), (for_mu, for_nu) = (
+        noise(key + np.uint32(place % 2**32), param.shape) for key in keys
+    )
     old = param.astype(F32)
     new = rounded(old + step.astype(F32), for_param)
     # The difference is exact in bf16, unless the step is over half of the parameter.

@@ -70,16 +70,17 @@ def clip_by_global_norm(
         limit = jnp.asarray(max_norm, norm.dtype)
         finite = jnp.isfinite(norm)
         within = finite & (norm <= limit * unit)
-        # The two factors stay apart, for their product can be too small for float32. In one small
-        # array, they cost each leaf's kernel a single load. A faint tree is grown first.
+        # The two factors stay apart, for their product can be too small for float32. A faint tree
+        # is grown first. If they were one array, XLA would merge an optimizer's kernels for many
+        # leaves, which halves their speed.
         factors = jnp.stack([unit, jnp.where(finite, limit / norm, jnp.nan)])
-        factors = lax.optimization_barrier(jnp.where(within, 1, factors))
+        factors = lax.optimization_barrier(tuple(jnp.where(within, 1, factors)))
 
         def clip(leaf: Any) -> Any:
             if not _is_inexact(leaf):
                 return leaf
             wide = _widened(leaf, norm.dtype)
-            first, second = factors.astype(wide.dtype)
+            first, second = (factor.astype(wide.dtype) for factor in factors)
             clipped = (wide * first * second).astype(jnp.result_type(leaf))
             return jnp.where((first == 1) & (second == 1), leaf, clipped)
 

@@ -31,11 +31,12 @@ def derived_keys(seed: ArrayLike, step: jax.Array, count: int) -> jax.Array:
 
 def noise(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Two independent arrays of 16 random bits, as uint32."""
-    position = key
+    position = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
         position += lax.broadcast_in_dim(jnp.arange(size, dtype=jnp.uint32) * stride, shape, [axis])
-    bits = mix(position)
+    # If the key came first, XLA would add it to the rows' positions in a kernel of its own.
+    bits = mix(position + key)
     return bits & DROPPED, bits >> DROPPED_BITS
 
 

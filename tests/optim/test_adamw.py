@@ -1,3 +1,5 @@
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -142,6 +144,16 @@ def test_sharding_changes_no_bit_and_sends_nothing(rng, types):
 
 
 @pytest.mark.usefixtures("on_cpu")
+@pytest.mark.gpu
+def test_each_clipped_leaf_has_a_kernel_of_its_own():
+    """One kernel for many leaves runs at half the speed."""
+    params = [jnp.ones((256, 384), BF16)] * 5
+    optimizer = optax.chain(jaxbf16.clip_by_global_norm(1.0), adamw(1e-3))
+    lowered = jax.jit(optimizer.update).lower(params, optimizer.init(params), params)
+    results = re.findall(r"= \((.*?)\) fusion\(", lowered.compile().as_text())
+    assert [own.count("bf16[256,384]") for own in results if "bf16" in own] == [3] * 5
+
+
 def test_replicas_stay_identical(rng):
     params, gradients = varied(rng, (16, 32), octaves=2), varied(rng, (3, 16, 32))
     each = jax.pmap(
