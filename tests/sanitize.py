@@ -45,7 +45,7 @@ def launches(m, n, k, rng):
 
     for fp8, dtype in [(E4M3, BF16), (E4M3, F32), (E5M2, F16)]:
         pair = random_quantized(rng, (m, k), ROW, fp8), w
-        yield SummedGemm("cuda", Output(dtype), parts(3)), [pair] * 3
+        yield SummedGemm("cuda", Output(dtype), parts(4)), [pair] * 4
     in_rows = (Fp8Gemm("cuda", Output(F32), (ROW, ROW)),) * 2
     yield SummedGemm("cuda", Output(F32), in_rows), [x, random_quantized(rng, (n, k), ROW)] * 2
     for dy in (w, random_quantized(rng, (n, k), ROW)):

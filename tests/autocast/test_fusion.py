@@ -140,7 +140,7 @@ def check_projections(results, w, x, dys):
         assert_close(actual, wanted.reshape(actual.shape), 4e-3)
 
 
-@pytest.mark.parametrize(("heads", "dx_gemms"), [((2, 1, 1), 1), ((1, 1, 1, 2, 1), 2)])
+@pytest.mark.parametrize(("heads", "dx_gemms"), [((2, 1, 1), 1), ((1, 1, 1, 2, 1, 1), 2)])
 def test_a_shared_input_is_quantized_once_and_gets_one_dx(heads, dx_gemms, kernel_backend, rng):
     args = projection_operands(rng, heads)
     passes = both_passes(autocast(projections, fp8=Recipe(backend=kernel_backend)))

@@ -80,6 +80,8 @@ def recipe(request):
         # One GEMM takes the dw of both chunks: in bf16, and then in FP8.
         ({"tokens": (2100,), "k": 1152, "classes": 200}, {}),
         ({"tokens": (500,), "k": 128}, {}),
+        # In FP8, it takes up to four.
+        ({"tokens": (6200,), "k": 1664, "classes": 48}, {}),
         ({"tokens": (), "k": 200, "classes": 7, "dtype": F16}, {}),
     ],
     ids=str,

@@ -36,7 +36,8 @@ from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._sharding.plan import Plan, Signature, numbered
 from jaxbf16._sharding.specs import MeshAxes
 
-# Each chunk reads and writes all of dw, which a GEMM over this many tokens hides.
+# A chunk that is added to dw reads and writes all of it, which a GEMM over this many tokens hides.
+# Chunks that are held for one GEMM have no such cost, and take the shorter length in FP8 too.
 MOST_TOKENS_IN_FP8, MOST_TOKENS_IN_BF16 = 4096, 2048
 
 
@@ -168,7 +169,8 @@ class ChunkedCrossEntropy(Gemm, Composite):
         return over_batch(one, operands, operands[3].ndim - 1, results)
 
     def _one_head(self, shards: Shards, *operands: jax.Array) -> list[jax.Array]:
-        head, chunks = self._head(operands[4:]), self._in_chunks(*operands[:4])
+        head = self._head(operands[4:])
+        chunks = self._in_chunks(head, *operands[:4])
 
         def step(chunk: Chunk) -> tuple[jax.Array, Any]:
             logits = head.logits(chunk.x, chunk.labels)
@@ -197,17 +199,22 @@ class ChunkedCrossEntropy(Gemm, Composite):
         return Fp8Head(w, self.transposed, self.softcap, self.needed, self.recipe)
 
     def _in_chunks(
-        self, x: jax.Array, labels: jax.Array, coefficients: jax.Array, classes: jax.Array
+        self,
+        head: Head,
+        x: jax.Array,
+        labels: jax.Array,
+        coefficients: jax.Array,
+        classes: jax.Array,
     ) -> Chunk:
         """A stack of them. Tokens that pad the last have no weight."""
         tokens, width = labels.size, x.shape[-1]
         own = labels.ravel() - classes[0]
         own = jnp.where((labels.ravel() >= 0) & (own >= 0) & (own < len(classes)), own, -1)
 
-        # With at most twice as many tokens as features, the logits take about the memory of dw.
-        most = MOST_TOKENS_IN_BF16 if self.recipe is None else MOST_TOKENS_IN_FP8
-        count = math.ceil(tokens / min(max(2 * width // BLOCK, 1) * BLOCK, most))
-        length = tokens if count == 1 else math.ceil(tokens / count / BLOCK) * BLOCK
+        count, length = _count_and_length(tokens, width, MOST_TOKENS_IN_BF16)
+        is_held = self.needed.dw is not None and head.dw.can_hold(count, length, width)
+        if self.recipe and not is_held:
+            count, length = _count_and_length(tokens, width, MOST_TOKENS_IN_FP8)
 
         def in_chunks(array: jax.Array) -> jax.Array:
             edges = [(0, count * length - tokens), *[(0, 0)] * (array.ndim - 1)]
@@ -233,6 +240,12 @@ class ChunkedCrossEntropy(Gemm, Composite):
         at_label *= coefficients * slope_of_cap(at_labels, self.softcap)
         gradient = LogitGradient(coefficients * (1 + of_z_loss) / total, maximum, labels, at_label)
         return (losses + self.z_loss * log_normalizer**2 if self.z_loss else losses), gradient
+
+
+def _count_and_length(tokens: int, width: int, most: int) -> tuple[int, int]:
+    """With at most twice as many tokens as features, the logits take about the memory of dw."""
+    count = math.ceil(tokens / min(max(2 * width // BLOCK, 1) * BLOCK, most))
+    return count, tokens if count == 1 else math.ceil(tokens / count / BLOCK) * BLOCK
 
 
 def _flattened(stacks: Sequence[jax.Array]) -> list[jax.Array]:
@@ -314,7 +327,7 @@ class MeasureLogitGradient(ChunkedCrossEntropy):
             dy = logit_gradient(*head.dy_operands(logits, self._softmax(shards, logits, chunk)[1]))
             return [own.merged() for own in measure(head.to_dy, dy)]
 
-        totals = [own.merged() for own in lax.map(step, self._in_chunks(*operands[:4]))]
+        totals = [own.merged() for own in lax.map(step, self._in_chunks(head, *operands[:4]))]
         if shards.classes:
             totals = [own.merged_across(shards.classes) for own in totals]
         return [x for own in totals for x in own.shared_among(operands[1].shape)]

@@ -15,7 +15,7 @@ from jaxbf16._ops.op import Output, Result
 from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature
 
-MOST_TERMS = 3  # `kMaxTerms` in xla_ffi/kernels/sm90_gemm/problem.h.
+MOST_TERMS = 4  # `kMaxTerms` in xla_ffi/kernels/sm90_gemm/problem.h.
 
 
 @dataclasses.dataclass(frozen=True)

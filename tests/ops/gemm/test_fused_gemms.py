@@ -60,12 +60,12 @@ def run(op, *operands):
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 @pytest.mark.parametrize(
-    ("terms", "fp8", "dtype"), [(3, E4M3, BF16), (2, E5M2, F16), (2, E4M3, F32)], ids=str
+    ("terms", "fp8", "dtype"), [(4, E4M3, BF16), (2, E5M2, F16), (3, E4M3, F32)], ids=str
 )
 def test_a_sum_of_products_is_rounded_once(terms, fp8, dtype, m, n, k, kernel_backend, rng):
     pairs = [
         (random_quantized(rng, (m, own), ROW, fp8), random_quantized(rng, (n, own), TILE))
-        for own in (k, 48, 2 * k)[:terms]
+        for own in (k, 48, 2 * k, 144)[:terms]
     ]
     op = SummedGemm(kernel_backend, Output(dtype), (part(kernel_backend, F32),) * terms)
     assert_close(*run(op, pairs), sum(decode(a) @ decode(b).T for a, b in pairs))
@@ -74,8 +74,9 @@ def test_a_sum_of_products_is_rounded_once(terms, fp8, dtype, m, n, k, kernel_ba
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_a_sum_with_both_operands_in_row_blocks(dtype, m, n, k, kernel_backend, rng):
-    pairs = [[random_quantized(rng, (rows, own), ROW) for rows in (m, n)] for own in (k, 640)]
-    parts = (Fp8Gemm(kernel_backend, Output(F32), (ROW, ROW)),) * 2
+    lengths = (k, 640, 128, 256)[: 4 if dtype == BF16 else 2]
+    pairs = [[random_quantized(rng, (rows, own), ROW) for rows in (m, n)] for own in lengths]
+    parts = (Fp8Gemm(kernel_backend, Output(F32), (ROW, ROW)),) * len(lengths)
     op = SummedGemm(kernel_backend, Output(dtype), parts)
     assert_close(*run(op, pairs), sum(decode(a) @ decode(b).T for a, b in pairs))
 

@@ -84,7 +84,7 @@ struct Balancing {
 };
 
 // The most products that one launch can add up.
-inline constexpr int kMaxTerms = 3;
+inline constexpr int kMaxTerms = 4;
 
 // Where `silu(gate) * up` goes: [M, N] in e4m3, with column-major scales for 1x128 blocks.
 struct SwigluOutput {
