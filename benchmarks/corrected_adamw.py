@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxbf16._optim.stochastic_rounding import derived_keys, noise
+from jaxbf16._optim.stochastic_rounding import noise, places, step_key
 
 BLOCK = 64
 
@@ -42,23 +42,22 @@ def corrected_adamw(learning_rate: Any, **options: Any) -> optax.GradientTransfo
     """For parameters that are all bf16."""
     inner = optax.adamw(learning_rate, **options)
 
-    def stored(keys: Array, masters: Any, state: Any) -> tuple[Any, Any]:
+    def stored(key: Array, masters: Any, state: Any) -> tuple[Any, Any]:
         """The bf16 parameters, and the state."""
         adam, *others = state
-        leaves, rounded, kept = map(jax.tree.leaves, (masters, adam.mu, adam.nu)), [], []
-        for key, master, mu, nu in zip(keys, *leaves, strict=True):
+        leaves, rounded, kept = [*map(jax.tree.leaves, (masters, adam.mu, adam.nu))], [], []
+        for place, master, mu, nu in zip(places(leaves[0]), *leaves, strict=False):
             rounded.append(jax.lax.reduce_precision(master, 8, 7))
             correction = (master.view(jnp.int32) - rounded[-1].view(jnp.int32)).clip(max=2**15 - 1)
             moments = map(
-                EightBits.of, (mu, jnp.sqrt(nu)), noise(key, mu.shape), (jnp.int8, jnp.uint8)
+                EightBits.of, (mu, jnp.sqrt(nu)), noise(key, place, mu.shape), (jnp.int8, jnp.uint8)
             )
             kept.append((correction.astype(jnp.int16), *moments))
         return jax.tree.unflatten(jax.tree.structure(masters), rounded), (adam.count, kept, others)
 
     def init(params: Any) -> Any:
         masters = optax.tree.cast(params, jnp.float32)
-        keys = jnp.zeros(len(jax.tree.leaves(params)), jnp.uint32)
-        return stored(keys, masters, inner.init(masters))[1]
+        return stored(jnp.uint32(0), masters, inner.init(masters))[1]
 
     def update(gradients: Any, state: Any, params: Any) -> tuple[Any, Any]:
         (count, kept, others), old = state, optax.tree.cast(params, jnp.float32)
@@ -75,9 +74,7 @@ def corrected_adamw(learning_rate: Any, **options: Any) -> optax.GradientTransfo
         )
         before = optax.ScaleByAdamState(count, mu, nu), *others
         steps, after = inner.update(optax.tree.cast(gradients, jnp.float32), before, masters)
-        new, state = stored(
-            derived_keys(0, count, len(kept)), optax.apply_updates(masters, steps), after
-        )
+        new, state = stored(step_key(0, count), optax.apply_updates(masters, steps), after)
         return optax.tree.cast(optax.tree.sub(new, old), jnp.bfloat16), state
 
     return optax.GradientTransformation(init, update)

@@ -1,8 +1,7 @@
 """`adamw`: Optax's AdamW in float32, between bf16 parameters and moments that round at random."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxbf16._core.checks import is_int
 from jaxbf16._core.dtypes import BF16, F32, is_narrow
 from jaxbf16._core.leaves import path_of
-from jaxbf16._optim.stochastic_rounding import derived_keys, noise, rounded
+from jaxbf16._optim.stochastic_rounding import noise, places, rounded, step_key
 
 
 def adamw(
@@ -85,27 +84,20 @@ def adamw(
 
         structure: Any
         leaves, structure = jax.tree.flatten(steps, is_leaf=_is_none)
-        # Without the barrier, each element's thread would derive the keys again. They are
-        # scalars, for XLA merges the kernels of leaves that read one array, at half the speed.
-        keys = lax.optimization_barrier(tuple(derived_keys(seed, before.count, 2)))
-        places = itertools.accumulate((getattr(leaf, "size", 0) for leaf in leaves), initial=0)
+        store = functools.partial(_stored, step_key(seed, before.count))
         trees = map(structure.flatten_up_to, (params, after.mu, after.nu))
-        stored = list(map(functools.partial(_stored, keys), places, leaves, *trees))
+        stored = list(map(store, places(leaves), leaves, *trees))
         updates, mu, nu = (structure.unflatten(own[i] for own in stored) for i in range(3))
         return updates, (after._replace(mu=mu, nu=nu), *others)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _stored(
-    keys: Sequence[jax.Array], place: int, step: Any, param: Any, mu: Any, nu: Any
-) -> list[Any]:
+def _stored(key: jax.Array, place: int, step: Any, param: Any, mu: Any, nu: Any) -> list[Any]:
     """The update and the moments of a parameter, in its dtype. `place` elements precede it."""
     if step is None or not _is_bf16(param):
         return [step, mu, nu]
-    (for_param, _), (for_mu, for_nu) = (
-        noise(key + np.uint32(place % 2**32), param.shape) for key in keys
-    )
+    for_param, for_mu, for_nu = noise(key, place, param.shape)
     old = param.astype(F32)
     new = rounded(old + step.astype(F32), for_param)
     # The difference is exact in bf16, unless the step is over half of the parameter.

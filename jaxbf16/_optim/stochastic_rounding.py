@@ -1,10 +1,13 @@
 """Rounding float32 to bf16 without bias, by noise that costs a few integer operations an element.
 
-The noise is a hash of a key and the element's position in the whole array. So it does not depend on
-the sharding, and XLA computes it inside the kernel that uses it.
+The noise is a hash of a key and the element's place among all the parameters. So it does not depend
+on the sharding, and XLA computes it inside the kernel that uses it.
 """
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,7 @@ from jax.typing import ArrayLike
 
 DROPPED_BITS = np.uint32(16)
 KEPT, DROPPED = np.uint32(0xFFFF0000), np.uint32(0x0000FFFF)
+GOLDEN_RATIO = np.uint32(0x9E3779B9)
 
 
 def mix(x: jax.Array) -> jax.Array:
@@ -23,21 +27,31 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
-def derived_keys(seed: ArrayLike, step: jax.Array, count: int) -> jax.Array:
-    """`uint32[count]`. Unlike `jax.random`'s keys, these depend on no setting."""
-    of_seed = mix(~jnp.asarray(seed).astype(jnp.uint32))
-    return mix(mix(of_seed + step.astype(jnp.uint32)) + jnp.arange(count, dtype=jnp.uint32))
+def step_key(seed: ArrayLike, step: jax.Array) -> jax.Array:
+    """A uint32. Unlike `jax.random`'s keys, it depends on no setting."""
+    key = mix(mix(~jnp.asarray(seed).astype(jnp.uint32)) + step.astype(jnp.uint32))
+    # Without the barrier, each element's thread would derive the key again.
+    return lax.optimization_barrier(key)
 
 
-def noise(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Two independent arrays of 16 random bits, as uint32."""
-    position = jnp.zeros(shape, jnp.uint32)
+def places(leaves: Iterable[Any]) -> Iterator[int]:
+    """How many elements precede each leaf."""
+    return itertools.accumulate((getattr(leaf, "size", 0) for leaf in leaves), initial=0)
+
+
+def noise(key: jax.Array, place: int, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    """Three uncorrelated arrays of 16 random bits, as uint32.
+
+    XLA merges the kernels of leaves that read one array, and they then run at half the speed. So
+    the place enters at the first axis, and leaves share nothing but scalars and iotas.
+    """
+    rows, rest = divmod(place, max(math.prod(shape[1:]), 1))
+    position = jnp.uint32(rows % 2**32)
     for axis, size in enumerate(shape):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        position += lax.broadcast_in_dim(jnp.arange(size, dtype=jnp.uint32) * stride, shape, [axis])
-    # If the key came first, XLA would add it to the rows' positions in a kernel of its own.
-    bits = mix(position + key)
-    return bits & DROPPED, bits >> DROPPED_BITS
+        index = lax.broadcast_to_rank(jnp.arange(size, dtype=jnp.uint32), axis + 1)
+        position = position[..., None] * np.uint32(size % 2**32 if axis else 1) + index
+    bits = mix(position + np.uint32(rest % 2**32) + key)
+    return bits >> DROPPED_BITS, bits & DROPPED, (bits * GOLDEN_RATIO) >> DROPPED_BITS
 
 
 def rounded(x: jax.Array, noise: jax.Array) -> jax.Array:

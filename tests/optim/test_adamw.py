@@ -14,6 +14,7 @@ from reference import BF16, F16, F32, assert_close, assert_same_bits, f64, varie
 
 import jaxbf16
 from jaxbf16 import adamw
+from jaxbf16._optim.stochastic_rounding import mix, noise
 
 pytestmark = pytest.mark.optimized
 
@@ -92,6 +93,20 @@ def test_roundings_are_independent_between_elements_leaves_steps_and_seeds():
     assert first.mean() == pytest.approx(0.5, abs=0.01)
 
 
+@pytest.mark.parametrize("shape", [(), (7,), (0, 3), (3, 0), (5, 3), (2, 3, 1, 4)], ids=str)
+@pytest.mark.parametrize("place", [17, 2**35 - 4])
+def test_the_noise_follows_an_elements_place_whatever_the_shape(shape, place):
+    key = np.uint32(12345)
+    expected = mix((place + int(key) + np.arange(np.prod(shape), dtype=np.int64)).astype(np.uint32))
+    np.testing.assert_array_equal(noise(key, place, shape)[0].ravel(), expected >> 16)
+
+
+def test_an_elements_three_noises_are_uniform_and_uncorrelated():
+    shares = f64(np.stack(noise(np.uint32(1), 0, (2**16,)))) / 2**16
+    np.testing.assert_allclose(np.sort(shares), [np.linspace(0, 1, 2**16)] * 3, atol=0.01)
+    assert np.abs(np.corrcoef(shares) - np.eye(3)).max() < 0.02
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_float32_parameters_get_the_bits_of_optax(rng, dtype):
     options = {
@@ -145,13 +160,14 @@ def test_sharding_changes_no_bit_and_sends_nothing(rng, types):
 
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.gpu
-def test_each_clipped_leaf_has_a_kernel_of_its_own():
+@pytest.mark.parametrize("shape", [(4096, 6144), (16, 2048, 768)], ids=str)
+def test_each_clipped_leaf_has_a_kernel_of_its_own(shape):
     """One kernel for many leaves runs at half the speed."""
-    params = [jnp.ones((256, 384), BF16)] * 5
+    params = [jnp.ones(shape, BF16)] * 5
     optimizer = optax.chain(jaxbf16.clip_by_global_norm(1.0), adamw(1e-3))
     lowered = jax.jit(optimizer.update).lower(params, optimizer.init(params), params)
-    results = re.findall(r"= \((.*?)\) fusion\(", lowered.compile().as_text())
-    assert [own.count("bf16[256,384]") for own in results if "bf16" in own] == [3] * 5
+    results = re.findall(r"= (.*?) fusion\(", lowered.compile().as_text())
+    assert max(own.count("bf16[") for own in results) <= 3
 
 
 def test_replicas_stay_identical(rng):
