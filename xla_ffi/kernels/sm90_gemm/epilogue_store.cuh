@@ -12,7 +12,7 @@ namespace jaxbf16::gemm {
 template <typename C, typename Scheduler>
 __device__ void StoreSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler,
                               const CUtensorMap& map, const EpilogueParams& params,
-                              const StackEntry& stack, int warpgroup) {
+                              const StackEntry& stack, uint32_t prefetch_pause, int warpgroup) {
   const int subtiles = SubtileLayout<C>::kChunks << params.stages_f32<C>();
   const int per_round = params.subtiles_per_round<C>();
   const bool reduce_add = !C::kBf16Only && params.store_mode == StoreMode::kTmaReduceAdd;
@@ -33,9 +33,14 @@ __device__ void StoreSubtiles(SharedStorage<C>& smem, const Scheduler& scheduler
       }
     };
 
-    // A reduction reads the old result, so bring that into L2 during the mainloop.
-    if (reduce_add)
-      for_subtiles(0, subtiles, [&](auto& coords, auto) { PrefetchBox(&map, coords); });
+    // A reduction reads the old result, so bring that into L2. All CTAs get here together, and a
+    // burst would hold up their operands. So the prefetches are spread over most of the mainloop.
+    if (reduce_add) {
+      for_subtiles(0, subtiles, [&](auto& coords, auto) {
+        Pause(prefetch_pause);
+        PrefetchBox(&map, coords);
+      });
+    }
 
     // In each round, wait for the consumers, store their subtiles, and hand the smem back.
 #pragma unroll 1

@@ -34,6 +34,7 @@ struct KernelParams : C::Functor {
   CUtensorMap out_map;
   GatherParams gather;  // In kernels that gather, it replaces `a_maps`.
   StackEntry stack;
+  uint32_t prefetch_pause;  // The cycles before each prefetch of `StoreMode::kTmaReduceAdd`.
 };
 
 __device__ inline TileCoord KeepInRegisters(const TileCoord& tile) {
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
                  (!split_k || IsLastCtaOfCluster()) && ElectOne()) {
         PrefetchTensorMap(&params.out_map);
         StoreSubtiles(smem, params.scheduler, params.out_map, params.epilogue, params.stack,
-                      producer_warp - 1);
+                      params.prefetch_pause, producer_warp - 1);
       }
     } else if (quantizes) {
       // All the remaining warps quantize B on its way into the pipeline.

@@ -106,6 +106,9 @@ cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
   const StoreMode store_mode = C::kHasFunctor ? StoreMode::kTma : StoreModeFor(p);
   params.epilogue = {p.out, p.m, p.n, store_mode, plan.swap_ab};
   params.stack = p.stack;
+  // The prefetches end after five sixths of the mainloop, in time for the tile's stores.
+  const int64_t mainloop_cycles = int64_t{KBlocksPerSplit(p.k, plan)} * tile.stage_cycles;
+  params.prefetch_pause = mainloop_cycles * 5 / 6 / (2 * SubtileLayout<C>::kChunks);
 
   // Only the arrays that go through TMA get tensor maps.
   RETURN_IF_FAILED(MakeOperandMaps(params.a_maps[0], a, p, a_rows, tile.m));

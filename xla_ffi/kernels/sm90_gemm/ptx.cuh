@@ -139,6 +139,12 @@ __device__ inline void PrefetchBox(const void* map, const int32_t (&coords)[3]) 
                : "l"(map), "r"(coords[0]), "r"(coords[1]), "r"(coords[2]));
 }
 
+// One long nanosleep could take anything up to twice its time.
+__device__ inline void Pause(uint32_t cycles) {
+  const uint32_t start = clock();
+  while (static_cast<uint32_t>(clock()) - start < cycles) __nanosleep(100);
+}
+
 __device__ inline void PrefetchTensorMap(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
