@@ -58,12 +58,13 @@ def cross_entropy(x: Array, w: Array, labels: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def fp8_cross_entropy(x: Array, w: Array, labels: Array) -> Array:
-    return jaxbf16.linear_cross_entropy(x, w, labels, recipe=jaxbf16.Recipe())
+def our_parts(recipe: jaxbf16.Recipe) -> Parts:
+    layers: list[Any] = [jaxbf16.matmul, jaxbf16.swiglu, jaxbf16.linear_cross_entropy]
+    return Parts._make(functools.partial(layer, recipe=recipe) for layer in layers)
 
 
 PLAIN = Parts(linear, swiglu, cross_entropy)
-OURS = Parts(jaxbf16.matmul, jaxbf16.swiglu, fp8_cross_entropy)
+OURS = our_parts(jaxbf16.Recipe())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

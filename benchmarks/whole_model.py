@@ -44,6 +44,8 @@ def whole_model(sizes: Sizes) -> Iterator[Case]:
 def with_adamw(sizes: Sizes) -> Iterator[Case]:
     """The same with bf16 parameters and `jaxbf16.adamw`. The rival's stay in float32."""
     ways = {name: WAYS[name] for name in ("autocast", "our layers")}
+    tiled = transformer.our_parts(jaxbf16.Recipe(wgrad="tile"))
+    ways['wgrad="tile"'] = functools.partial(transformer.loss, parts=tiled)
     return cases(sizes, ways, ["unrolled"], jnp.bfloat16)
 
 
@@ -102,7 +104,7 @@ def head(sizes: Sizes) -> Iterator[Case]:
     ways: dict[str, Callable[..., jax.Array]] = {
         "plain bf16": transformer.cross_entropy,
         "bf16": jaxbf16.linear_cross_entropy,
-        "FP8": transformer.fp8_cross_entropy,
+        "FP8": OURS.cross_entropy,
     }
     for shape in (sizes(8192, 4096, 128_256), sizes(65_536, 4096, 128_256)):
         tokens, width, classes = shape
