@@ -42,7 +42,7 @@ class Trainer:
     """Trains `groups`: the embedding, the layers and so on, or the layers' adapters.
 
     Each group has its own `moments`. So with `offload`, those wait in the host's memory, and only
-    two groups' are ever on the device.
+    three groups' are ever on the device.
     """
 
     def __init__(
@@ -71,8 +71,10 @@ class Trainer:
         if not math.isfinite(loss):
             raise ValueError("the loss or its gradient is not finite. Try a lower --learning-rate.")
         for i, group in enumerate(self.groups):
+            # The next group's moments arrive while this one's leave.
+            self.moments[i : i + 2] = jax.device_put(self.moments[i : i + 2], self._device)
             # The host's copy is freed before the next is made, or XLA doubles its pinned memory.
-            self.moments[i] = jax.block_until_ready(jax.device_put(self.moments[i], self._device))
+            jax.block_until_ready(self.moments[i])
             self.groups[i], moments = self._update(group, self.moments[i], gradients.pop(0), i)
             self.moments[i] = jax.device_put(moments, self._home)
             jax.block_until_ready(self.moments[max(i - 1, 0)])
