@@ -1,7 +1,8 @@
 """Trains one model in bf16 and with several FP8 settings, and compares the held-out losses.
 
 A seed decides the first weights, and all runs see the same batches. bf16 always has two seeds or
-more, and so shows how far chance alone moves the loss. The defaults suit an H100.
+more, and so shows how far chance alone moves the loss. With several seeds, each gap has its
+standard error. The defaults suit an H100.
 
     python examples/compare_recipes.py
     python examples/compare_recipes.py --settings FP8 full-scales bf16-dgrad bf16-wgrad e5m2 head
@@ -13,7 +14,7 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -42,6 +43,8 @@ SETTINGS = {
     "bf16-wgrad": fp8_layers(Recipe(wgrad="bf16")),
     "bf16-dgrad": fp8_layers(Recipe(dgrad="bf16")),
     "forward-only": fp8_layers(Recipe(dgrad="bf16", wgrad="bf16")),
+    "bf16-attention": FP8._replace(linear=BF16_LAYERS.linear),
+    "bf16-swiglu": FP8._replace(swiglu=BF16_LAYERS.swiglu, moe=BF16_LAYERS.moe),
     "full-scales": fp8_layers(Recipe(power_of_two=False)),
     "e5m2": fp8_layers(Recipe(gradient_dtype=jnp.float8_e5m2)),
     "head": FP8._replace(head=Recipe()),
@@ -54,21 +57,27 @@ WINDOWS = 40  # A curve is a running mean, over a window of which the run holds 
 
 def compare(runs: Mapping[str, Sequence[Run]]) -> str:
     """Each setting's held-out losses. Their mean is set against bf16's on the same seeds."""
-    losses = {name: [run.held_out_loss for run in own] for name, own in runs.items()}
-    baseline = losses.pop("bf16")
+    baseline = np.array([run.held_out_loss for run in runs["bf16"]])
     bounds = {
         f"within {TOLERANCE:.2%}": TOLERANCE,
         "within bf16's spread": np.ptp(baseline) / baseline[0],
     }
-    rows = [["bf16", _listed(baseline), "", "", ""]]
-    for name, own in losses.items():
-        gap = sum(own) / sum(baseline[: len(own)]) - 1
-        verdicts = ["yes" if abs(gap) <= bound else "no" for bound in bounds.values()]
-        rows.append([name, _listed(own), f"{gap:+.2%}", *verdicts])
-    return tabulate(rows, ["setting", "held-out loss", "over bf16", *bounds], disable_numparse=True)
+
+    def cells(own: Sequence[Run]) -> list[str]:
+        losses, theirs = np.array([run.held_out_loss for run in own]), baseline[: len(own)]
+        gaps = (losses - theirs) / theirs.mean()
+        error = f" ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.2%}" if len(gaps) > 1 else ""
+        in_bf16 = np.array([run.loss_in_bf16 for run in own], float)
+        verdicts = ["yes" if abs(gaps.mean()) <= bound else "no" for bound in bounds.values()]
+        of_evaluation = (losses - in_bf16).mean() / theirs.mean()
+        return [_listed(losses), f"{gaps.mean():+.2%}{error}", f"{of_evaluation:+.2%}", *verdicts]
+
+    rows = [[name, *cells(own)] for name, own in runs.items() if name != "bf16"]
+    headers = ["setting", "held-out loss", "over bf16", "from evaluating in FP8", *bounds]
+    return tabulate([["bf16", _listed(baseline)], *rows], headers, disable_numparse=True)
 
 
-def _listed(losses: Sequence[float]) -> str:
+def _listed(losses: Iterable[float]) -> str:
     return ", ".join(f"{loss:.4f}" for loss in losses)
 
 
@@ -119,7 +128,11 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: {error}")
 
     def run(name: str, seed: int) -> Run:
-        options = {"in_bf16": "adamw" in name, "monitor": arguments.monitor and name in SETTINGS}
+        options = {
+            "in_bf16": "adamw" in name,
+            "monitor": arguments.monitor and name in SETTINGS,
+            "evaluate_in_bf16": name in SETTINGS,
+        }
         layers, label = SETTINGS.get(name, BF16_LAYERS), f"{name}, seed {seed}"
         afresh = functools.partial(
             train, label, layers, model, batches, steps=sizes.steps, seed=seed, **options

@@ -15,6 +15,7 @@ import jaxbf16
 from lm.batches import Batches
 from lm.health import over_steps
 from lm.model import (
+    BF16_LAYERS,
     Layers,
     Model,
     Params,
@@ -39,6 +40,8 @@ class Run:
     held_out_loss: float
     tokens_per_second: float
     health: jaxbf16.Health | None = None
+    # That of the same weights with bf16 products, which leaves out the forward pass's FP8 error.
+    loss_in_bf16: float | None = None
 
 
 def make_optimizer(model: Model, steps: int, in_bf16: bool = False) -> optax.GradientTransformation:
@@ -84,12 +87,12 @@ def train(
     in_bf16: bool = False,
     microbatches: int = 1,
     monitor: bool = False,
+    evaluate_in_bf16: bool = False,
 ) -> Run:
     """Trains from scratch on the current mesh. The result holds no device memory.
 
     With `in_bf16`, the parameters are bf16, and the optimizer is `jaxbf16.adamw`.
     """
-    loss_of = functools.partial(next_byte_loss, model=model, layers=layers)
     optimizer = make_optimizer(model, steps, in_bf16)
     differentiate = functools.partial(
         gradients_and_loss, model=model, layers=layers, microbatches=microbatches
@@ -145,11 +148,15 @@ def train(
         speed = (steps - untimed) * tokens_per_step / (time.perf_counter() - start)
         bar.set_postfix_str(f"loss {float(losses[-1]):.3f}, {speed:,.0f} tokens/s")
 
-    evaluate = jax.jit(loss_of)
-    held_out = map(place_batch, batches.held_out)
-    held_out_loss = np.mean([float(evaluate(params, batch)) for batch in held_out])
+    evaluate = functools.partial(held_out_loss, params, model, batches)
     course = over_steps(healths) if monitor else None
-    return Run(name, [float(loss) for loss in losses], float(held_out_loss), speed, course)
+    wide = evaluate(BF16_LAYERS) if evaluate_in_bf16 else None
+    return Run(name, [float(loss) for loss in losses], evaluate(layers), speed, course, wide)
+
+
+def held_out_loss(params: Params, model: Model, batches: Batches, layers: Layers) -> float:
+    loss_of = jax.jit(functools.partial(next_byte_loss, model=model, layers=layers))
+    return float(np.mean([float(loss_of(params, place_batch(own))) for own in batches.held_out]))
 
 
 def _is_matmul_weight(params: Params) -> Params:

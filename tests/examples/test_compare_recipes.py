@@ -7,6 +7,13 @@ from lm.text import Corpus
 from lm.training import Run
 
 
+def table(losses):
+    def run(name, loss):
+        return Run(name, [], loss, 1, loss_in_bf16=loss - 0.0042)
+
+    return compare_recipes.compare({k: [run(k, x) for x in own] for k, own in losses.items()})
+
+
 @pytest.mark.parametrize(
     ("other_seed", "fp8", "expected"),
     [
@@ -17,17 +24,15 @@ from lm.training import Run
     ],
 )
 def test_the_table_says_which_bound_holds(other_seed, fp8, expected):
-    runs = {"bf16": (2.0, other_seed), "FP8": (fp8,)}
-    table = compare_recipes.compare({k: [Run(k, [], x, 1) for x in own] for k, own in runs.items()})
-    *_, first, last = table.splitlines()
-    assert last.split()[2:] == expected
+    *_, first, last = table({"bf16": (2.0, other_seed), "FP8": (fp8,)}).splitlines()
+    _, _, gap, _, *verdicts = last.split()
+    assert [gap, *verdicts] == expected
     assert len(first.split()) == 3
 
 
 def test_with_several_seeds_the_means_are_compared():
-    runs = {"bf16": (2.0, 2.2), "FP8": (2.042, 2.2)}
-    table = compare_recipes.compare({k: [Run(k, [], x, 1) for x in own] for k, own in runs.items()})
-    assert table.splitlines()[-1].split() == ["FP8", "2.0420,", "2.2000", "+1.00%", "no", "yes"]
+    last = table({"bf16": (2.0, 2.2), "FP8": (2.063, 2.221)}).splitlines()[-1]
+    assert " ".join(last.split()) == "FP8 2.0630, 2.2210 +2.00% ± 1.00% +0.20% no yes"
 
 
 def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
@@ -41,7 +46,11 @@ def test_all_runs_learn_and_are_plotted(tmp_path, capsys, monkeypatch):
         compare_recipes.main(
             [*sizes, f"--plot={plot}", "--settings", "tile-wgrad", "bf16-wgrad", "head+adamw"]
         )
-    losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", capsys.readouterr().out)]
+    printed = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"\d\.\d{4}", printed)]
+    of_evaluation = [abs(float(share)) for share in re.findall(r"% +(\S+)% +[yn]", printed)]
+    assert len(of_evaluation) == 3
+    assert 0 < max(of_evaluation) < 1
     assert len(losses) == 5
     assert max(losses) < 4  # Guessing gives 5.5.
     assert len(set(losses)) > 2  # Both the seed and the recipes have an effect.
