@@ -25,6 +25,8 @@ COMPANIONS = (
 
 def find_folder(name: str, *, weights: bool = True) -> Path:
     """Files are fetched by name, for a mirror of the hub may be unable to list them."""
+    if "://" in name:
+        raise ValueError(f"{name!r} is a URL. Give a local folder, or a hub name: owner/model.")
     if (folder := Path(name).expanduser()).is_dir():
         return folder
 

@@ -1,17 +1,25 @@
 import functools
 import json
 import re
+import shutil
 from types import SimpleNamespace
 
 import generate as example
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from foreign_files import write_folder, write_llama
+from foreign_files import contents, write_folder, write_llama
 from inference.architecture import read_architecture
 from inference.model import decode, empty_cache, linear, to_logits
-from inference.source import encode_prompt, read_settings, read_stop_tokens, read_tokenizer
+from inference.source import (
+    encode_prompt,
+    find_folder,
+    read_settings,
+    read_stop_tokens,
+    read_tokenizer,
+)
 from inference.tasks import generate, perplexity
 from inference.weights import load_params
 from reference import assert_same_bits, f64
@@ -150,3 +158,23 @@ def test_no_tensor_is_ignored(tmp_path, rng):
     write_folder(tmp_path, write_llama(tmp_path, rng) | {"model.norm.bias": np.ones(192)})
     with pytest.raises(SystemExit, match=r"not supported, such as 'model\.norm\.bias'"):
         example.main([str(tmp_path)])
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_hub_that_serves_files_but_lists_none(tmp_path, monkeypatch, shards):
+    tensors = [{f"{i}.weight": np.ones(2, np.float32)} for i in range(shards)]
+    hub, cache = write_folder(tmp_path / "hub", *tensors, config={}), tmp_path / "cache"
+    (hub / "tokenizer.json").write_text("{}")
+    cache.mkdir()
+
+    def download(repository, file):
+        assert repository == "owner/model"
+        if not (hub / file).exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return shutil.copy(hub / file, cache)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert contents(find_folder("owner/model")) == contents(hub)
+    with pytest.raises(ValueError, match="is a URL"):
+        find_folder("gs://bucket/model")
