@@ -1,6 +1,6 @@
 """`python -m jaxbf16`: versions, the back end of each op on each device, and a check of results.
 
-`python -m jaxbf16 convert SOURCE DESTINATION` quantizes a model's checkpoint.
+`python -m jaxbf16 convert SOURCE DESTINATION` takes a model's checkpoint to FP8, or back to bf16.
 """
 
 import argparse
@@ -90,7 +90,7 @@ def main(argv: list[str] | None = None) -> int:
         prog="python -m jaxbf16",
         description="Without a command, shows each op's back end and checks its results.",
     )
-    summary = "Quantizes a model's safetensors checkpoint to FP8 in 128x128 blocks."
+    summary = "Converts a model's safetensors checkpoint to FP8 in 128x128 blocks, or to bf16."
     commands = parser.add_subparsers(dest="command")
     convert.add_arguments(commands.add_parser("convert", help=summary, description=summary))
     arguments = vars(parser.parse_args(argv))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,21 @@ SUFFIX = ".safetensors"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 CONFIG = "config.json"
+MISTRAL_CONFIG = "params.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SHARD = re.compile(r"model-\d+-of-\d+(-\d+)?\.safetensors")
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-\d+")
+# A Path has one slash left of the two. A single letter is a Windows drive, and "::" chains URLs.
+_URL = re.compile(r"\s*(\w+::)*[A-Za-z][\w+.-]+:/")
+
+
+def local_path(what: str, path: str | os.PathLike[str]) -> Path:
+    if _URL.match(text := os.fspath(path)):
+        raise ValueError(
+            f"{what} must be a local path, got the URL {text!r}. Mount the bucket, or copy the "
+            "files to or from a local folder."
+        )
+    return Path(path).expanduser()
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -45,8 +59,17 @@ def find_config(path: Path) -> Path | None:
     return file if file.exists() else None
 
 
+def find_side_configs(path: Path, tensors: Mapping[str, Stored]) -> list[Path]:
+    """The files besides config.json in which Model Optimizer and Mistral declare quantization."""
+    names = [MODELOPT_CONFIG] if path.is_dir() or path.name == SINGLE else []
+    if any(x.file.name.startswith("consolidated") for x in tensors.values()):
+        names.append(MISTRAL_CONFIG)
+    files = ((path if path.is_dir() else path.parent) / name for name in names)
+    return [file for file in files if file.is_file()]
+
+
 def find_tensors(path: Path) -> dict[str, Stored]:
-    if _is_file(path):
+    if is_file(path):
         return list_tensors(path)
     if not path.is_dir():
         raise FileNotFoundError(
@@ -54,19 +77,21 @@ def find_tensors(path: Path) -> dict[str, Stored]:
             "huggingface_hub.snapshot_download gives the folder of a model on the hub."
         )
     # Transformers too takes the single file where there are both. Saving relies on this order.
-    if _is_file(path / SINGLE):
+    if is_file(path / SINGLE):
         return list_tensors(path / SINGLE)
-    if _is_file(path / INDEX):
+    if is_file(path / INDEX):
         return _find_in_shards(path / INDEX)
     # On other systems' disks, macOS puts a hidden "._name" beside each file.
-    names = sorted(file.name for file in path.glob(f"[!.]*{SUFFIX}") if _is_file(file))
+    names = sorted(file.name for file in path.glob(f"[!.]*{SUFFIX}") if is_file(file))
     if len(names) == 1 and not _ONE_OF_SEVERAL.search(names[0]):
         return list_tensors(path / names[0])
+    if len(indexes := list(path.glob(f"[!.]*{SUFFIX}.index.json"))) == 1 and is_file(indexes[0]):
+        return _find_in_shards(indexes[0])
     found = f"It has {', '.join(names)}" if names else f"Only {SUFFIX} files can be read"
     raise FileNotFoundError(f"{path} has neither {SINGLE} nor {INDEX}. {found}.")
 
 
-def _is_file(path: Path) -> bool:
+def is_file(path: Path) -> bool:
     if path.is_symlink() and not path.exists():
         raise FileNotFoundError(
             f"{path} is a link to {path.readlink()}, which is missing. "
@@ -81,7 +106,7 @@ def _find_in_shards(index: Path) -> dict[str, Stored]:
     for name, shard in read_index(index).items():
         file = index.parent / shard
         if shard not in shards:
-            if not _is_file(file):
+            if not is_file(file):
                 raise FileNotFoundError(f"{file} is missing; {index.name} puts {name!r} in it")
             shards[shard] = list_tensors(file)
         if name not in shards[shard]:

@@ -10,9 +10,22 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from jaxbf16._checkpoint.folder import find_config, find_tensors, read_json
-from jaxbf16._checkpoint.model_config import unsupported_scheme
-from jaxbf16._checkpoint.scales import Pair, pair_with_scales, read_scales
+from jaxbf16._checkpoint.folder import (
+    find_config,
+    find_side_configs,
+    find_tensors,
+    local_path,
+    read_json,
+)
+from jaxbf16._checkpoint.model_config import is_our_description
+from jaxbf16._checkpoint.scales import (
+    Pair,
+    check_no_integer_weights,
+    is_narrow,
+    pair_with_scales,
+    read_scales,
+)
+from jaxbf16._checkpoint.schemes import KEY, find_settings, unsupported, unsupported_anywhere
 from jaxbf16._core.checks import check_sharding
 from jaxbf16._core.dtypes import FP8S
 from jaxbf16._core.quantized import TILE, Quantized, sharding_of_scales
@@ -23,11 +36,11 @@ def load_checkpoint(
 ) -> dict[str, jax.Array | Quantized]:
     """Reads a safetensors checkpoint, wide or in blockwise FP8, and keeps its bytes exactly.
 
-    An FP8 weight and its `weight_scale_inv` or `weight_scale` become one `Quantized` `[out, in]`
+    An FP8 weight and its scale, such as `weight_scale_inv`, become one `Quantized` `[out, in]`
     under the weight's name, with float32 scales. Use it as `matmul(x, w.mT)`.
 
     Args:
-        path: A model's folder, or one `.safetensors` file.
+        path: A model's local folder, or one `.safetensors` file.
         shardings: Where to put tensors, by name; the others go to the default device. Scales
             follow their weight, and are replicated along any axis that they do not divide.
 
@@ -39,7 +52,7 @@ def load_checkpoint(
         ValueError: It is damaged, or is quantized otherwise than in 128x128 blocks of FP8.
         OSError: Another program replaced it meanwhile.
     """
-    pairs = survey(Path(path).expanduser())
+    pairs = survey(local_path("load_checkpoint: path", path))
     shardings = {} if shardings is None else shardings
     _check_shardings(shardings, pairs)
     return {name: _load(pair, shardings.get(name)) for name, pair in pairs.items()}
@@ -48,13 +61,27 @@ def load_checkpoint(
 def survey(path: Path) -> dict[str, Pair]:
     """What a checkpoint holds. This finds every fault, and reads no tensor."""
     tensors = find_tensors(path)
-    config = find_config(path)
-    if config and (scheme := unsupported_scheme(read_json(config))):
-        narrow = [f" for {x}" for x in tensors.values() if x.dtype in FP8S]
-        raise ValueError(
-            f"{config} declares {scheme}{narrow[0] if narrow else ''}. Only FP8 in 128x128 blocks "
-            "is supported: convert the wide model with `python -m jaxbf16 convert`."
-        )
+    file = find_config(path)
+    config = read_json(file) if file else {}
+    narrow = sorted(filter(is_narrow, tensors.values()), key=lambda x: x.dtype not in FP8S)
+
+    def refuse(declaring: Path | None, scheme: str | None) -> None:
+        if scheme:
+            raise ValueError(
+                f"{declaring} declares {scheme}{f' for {narrow[0]}' if narrow else ''}. Only FP8 "
+                "in 128x128 blocks is supported: convert the wide model with "
+                "`python -m jaxbf16 convert`."
+            )
+
+    # Settings elsewhere are often left over in a model that has been widened or saved again.
+    if narrow and not is_our_description(config):
+        refuse(file, unsupported_anywhere(config))
+        if find_settings(config):
+            check_no_integer_weights(tensors)
+        else:
+            for side_config in find_side_configs(path, tensors):
+                refuse(side_config, unsupported_anywhere(read_json(side_config)))
+    refuse(file, unsupported(config.get(KEY)))
     return pair_with_scales(tensors)
 
 

@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxbf16._checkpoint.folder import SHARD, find_config, read_json
+from jaxbf16._checkpoint.folder import local_path, read_json
 from jaxbf16._checkpoint.scales import scale_names, weight_of_scale
 from jaxbf16._checkpoint.tensor_file import DTYPES
 from jaxbf16._checkpoint.writer import Group, write_checkpoint
@@ -30,21 +29,19 @@ def save_checkpoint(
     """Writes tensors in the FP8 format of DeepSeek-V3 and Qwen3, bit for bit.
 
     If this is interrupted, a checkpoint that was at `path` stays whole. Other files in the folder
-    are left alone. If a tensor is sharded over several processes, all of them must make this
-    call, and process 0 writes.
+    are left alone. Of saves that overlap, the last to finish stays. If a tensor is sharded over
+    several processes, all of them must make this call, and process 0 writes.
 
     Args:
-        path: A folder, which gets several shards and an index if the model is large; or one file
-            whose name ends in `.safetensors`.
+        path: A local folder, which gets several shards and an index if the model is large; or one
+            file whose name ends in `.safetensors`.
         tensors: Arrays by name, and weights `[out, in]` as `Quantized` in `(128, 128)` blocks.
         config: The model's `config.json`, as a mapping or a path. It is written with a
             `quantization_config` that fits `tensors`. By default, one that is there already is
             brought up to date.
     """
-    path = Path(path).expanduser()
+    path = local_path("save_checkpoint: path", path)
     _check_tensors(tensors)
-    if config is None and not SHARD.fullmatch(path.name):  # One shard cannot speak for the model.
-        config = find_config(path)
     model_config = _check_config(config)
     groups = (to_host(name, tensor) for name, tensor in tensors.items())
     if not any(map(_spans_processes, jax.tree.leaves(dict(tensors)))):
@@ -117,9 +114,9 @@ def _check_tensors(tensors: Any) -> None:
 def _check_config(config: Any) -> Mapping[str, Any] | None:
     if config is None:
         return None
-    if isinstance(config, str | os.PathLike):
-        return read_json(Path(config).expanduser())
     what = "save_checkpoint: config"
+    if isinstance(config, str | os.PathLike):
+        return read_json(local_path(what, config))
     if not isinstance(config, Mapping):
         raise TypeError(f"{what} must be a mapping or a path, got {type(config).__name__}")
     try:

@@ -1,5 +1,6 @@
 """How the format ties an FP8 weight to its scale."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from jaxbf16._core.quantized import TILE, scales_shape
 
 # DeepSeek's, which we write, and that of compressed-tensors. Both multiply, despite the name.
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
+# DeepSeek-V4 and Mistral put these in place of `weight`. Ordinary tensors have such names too.
+_MODULE_SCALES = ("scale", "qscale_weight")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 
 
 class Pair(NamedTuple):
@@ -21,6 +25,16 @@ class Pair(NamedTuple):
 
 def scale_names(weight: str) -> list[str]:
     return [weight + suffix for suffix in SCALE_SUFFIXES]
+
+
+def input_scale_names(weight: str) -> list[str]:
+    """Where a model with static activations keeps the scale of this weight's input."""
+    return _beside(weight, _INPUT_SCALES) or [f"{weight}_{name}" for name in _INPUT_SCALES]
+
+
+def _beside(weight: str, names: tuple[str, ...]) -> list[str]:
+    module, dot, last = weight.rpartition(".")
+    return [module + dot + name for name in names] if last == "weight" else []
 
 
 def weight_of_scale(name: str) -> str | None:
@@ -38,7 +52,31 @@ def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, Pair]:
         if (weight := weight_of_scale(name)) is not None:
             problem = f"is {tensors[weight].dtype}, not FP8" if weight in tensors else "is missing"
             raise ValueError(f"{stored} is a scale, but its weight {weight!r} {problem}")
+    # We never write these names, so they mark a model in which they always mean a scale.
+    if any(name.rpartition(".")[2] in _MODULE_SCALES for name in taken):
+        check_no_integer_weights(tensors)
     return pairs
+
+
+def is_narrow(x: Stored) -> bool:
+    """Whether it could be a quantized weight: FP8, or integers, into which 4 bits are packed."""
+    is_packed = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize <= 4
+    return x.dtype in FP8S or (is_packed and len(x.shape) >= 2)
+
+
+def check_no_integer_weights(tensors: Mapping[str, Stored]) -> None:
+    for name, x in tensors.items():
+        if is_narrow(x) and x.dtype not in FP8S:
+            for scale in filter(tensors.__contains__, _beside(name, _MODULE_SCALES)):
+                raise ValueError(
+                    f"{x} is {x.dtype} and has the scale {scale!r}. That looks like packed FP4 or "
+                    "integer quantization, which is not supported."
+                )
+
+
+def fit_e8m0(scales: np.ndarray) -> bool:
+    """Whether each is a power of two in the range of that format."""
+    return bool(((np.frexp(scales)[0] == 0.5) & (scales >= 2.0**-127)).all())
 
 
 def read_scales(scales: Stored) -> np.ndarray:
@@ -51,14 +89,21 @@ def _find_scale(weight: Stored, tensors: Mapping[str, Stored]) -> Stored:
     names = scale_names(weight.name)
     found = [tensors[name] for name in names if name in tensors]
     if not found:
+        names += _beside(weight.name, _MODULE_SCALES)
+        found = [tensors[name] for name in names if name in tensors]
+    if not found:
         raise ValueError(
-            f"{weight} is FP8, but the checkpoint has neither {names[0]!r} nor {names[1]!r}. "
+            f"{weight} is FP8, but the checkpoint has neither {' nor '.join(map(repr, names))}. "
             "If this file is one of several, load their folder."
         )
     if len(found) > 1:
         raise ValueError(f"{weight} has two scales: {found[0]} and {found[1]}")
-    _check_scale(weight, found[0])
-    return found[0]
+    [scale] = found
+    # Model Optimizer keeps an axis of one for each side of a block.
+    if len(weight.shape) == 2 and len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):
+        scale = dataclasses.replace(scale, shape=scale.shape[::2])
+    _check_scale(weight, scale)
+    return scale
 
 
 def _check_scale(weight: Stored, scale: Stored) -> None:

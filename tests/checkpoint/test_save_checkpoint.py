@@ -2,7 +2,11 @@ import itertools
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -188,6 +192,98 @@ def test_links_into_a_cache_are_replaced_and_not_written_through(tmp_path):
         (tmp_path / name).symlink_to(tmp_path / "cache" / name)
     save_checkpoint(tmp_path, model(1, 2), config={"version": 2})
     assert (summary(tmp_path), contents(tmp_path / "cache")) == ([2], cached)
+
+
+@pytest.mark.parametrize("linked", [True, False])
+def test_a_model_that_the_index_reaches_in_a_subfolder_stays(tmp_path, linked):
+    folder = tmp_path / "ours"
+    other = tmp_path / "other" if linked else folder / "base"
+    save_checkpoint(other, model(1, 1))
+    if linked:
+        folder.mkdir()
+        (folder / "base").symlink_to(other)
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"0.weight": "base/model.safetensors"}}))
+    save_checkpoint(folder, model(1, 2))
+    assert (summary(folder), summary(other)) == ([2], [1])
+
+
+def test_a_dangling_link_does_not_hide_the_new_shards(tmp_path, small_shards):
+    (tmp_path / "model.safetensors").symlink_to("missing")
+    save_checkpoint(tmp_path, model(2, 1))
+    assert summary(tmp_path) == [1, 1]
+
+
+@pytest.mark.parametrize(("outer", "inner"), SIZES[1:4])
+def test_a_save_that_starts_and_ends_while_another_writes(
+    tmp_path, monkeypatch, small_shards, outer, inner
+):
+    def save_meanwhile(file, tensors):
+        monkeypatch.setattr(writer, "write_tensors", write_tensors)
+        write_tensors(file, tensors)
+        save_checkpoint(tmp_path, model(inner, 1), config={"version": 1})
+
+    write_tensors = writer.write_tensors
+    monkeypatch.setattr(writer, "write_tensors", save_meanwhile)
+    save_checkpoint(tmp_path, model(outer, 2), config={"version": 2})
+    assert (summary(tmp_path), read_config(tmp_path)) == ([2] * outer, {"version": 2})
+    assert len(contents(tmp_path)) == 1 + outer + (outer > 1)
+
+
+def test_a_save_waits_while_another_switches_and_cleans_up(tmp_path, monkeypatch, small_shards):
+    publish, acquire = writer.publish, filelock.FileLock.acquire
+    waiting_or_done, second = threading.Event(), []
+
+    def acquire_and_tell(lock, **options):
+        try:
+            return acquire(lock, blocking=False)
+        except filelock.Timeout:
+            waiting_or_done.set()
+            return acquire(lock, **options)
+
+    def publish_and_start_another(*args):
+        monkeypatch.setattr(writer, "publish", publish)
+        publish(*args)
+        second.append(pool.submit(save_checkpoint, tmp_path, model(3, 2)))
+        second[0].add_done_callback(lambda _: waiting_or_done.set())
+        waiting_or_done.wait()
+        assert summary(tmp_path) == [1]
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", acquire_and_tell)
+    monkeypatch.setattr(writer, "publish", publish_and_start_another)
+    with ThreadPoolExecutor(1) as pool:
+        save_checkpoint(tmp_path, model(1, 1))
+        second[0].result()
+    assert summary(tmp_path) == [2] * 3
+    assert len(contents(tmp_path)) == 4
+
+
+def test_each_tensor_is_measured_a_fixed_number_of_times(tmp_path):
+    measured = []
+
+    class Counting(np.ndarray):
+        @property
+        def nbytes(self):
+            measured.append(1)
+            return 4
+
+    groups = ({str(i): np.zeros(1, F32).view(Counting)} for i in range(100))
+    writer.write_checkpoint(tmp_path, groups, None)
+    assert 100 <= len(measured) <= 300
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://b/a.safetensors"), "cache::s3://b"])
+def test_a_url_is_not_taken_for_a_local_path(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    for call in (
+        lambda: save_checkpoint(url, model(1, 1)),
+        lambda: save_checkpoint("run", model(1, 1), config=url),
+        lambda: load_checkpoint(url),
+    ):
+        with pytest.raises(ValueError, match="must be a local path, got the URL"):
+            call()
+    assert not contents(tmp_path)
+    save_checkpoint("run-12:30/a:b", model(1, 1))
+    assert summary(tmp_path / "run-12:30" / "a:b") == [1]
 
 
 def test_bad_arguments_change_nothing(tmp_path, rng):
