@@ -21,6 +21,7 @@ from jaxbf16._checkpoint.model_config import is_our_description
 from jaxbf16._checkpoint.scales import (
     Pair,
     check_no_integer_weights,
+    find_integer_weight,
     is_narrow,
     pair_with_scales,
     read_scales,
@@ -73,15 +74,16 @@ def survey(path: Path) -> dict[str, Pair]:
                 "`python -m jaxbf16 convert`."
             )
 
-    # Settings elsewhere are often left over in a model that has been widened or saved again.
-    if narrow and not is_our_description(config):
-        refuse(file, unsupported_anywhere(config))
-        if find_settings(config):
-            check_no_integer_weights(tensors)
-        else:
-            for side_config in find_side_configs(path, tensors):
-                refuse(side_config, unsupported_anywhere(read_json(side_config)))
     refuse(file, unsupported(config.get(KEY)))
+    # Settings elsewhere are often left over in a model that has been widened or saved again.
+    is_foreign = bool(narrow) and not is_our_description(config)
+    if is_foreign or find_integer_weight(tensors):
+        refuse(file, unsupported_anywhere(config))
+    if is_foreign and find_settings(config):
+        check_no_integer_weights(tensors)
+    elif is_foreign:
+        for side_config in find_side_configs(path, tensors):
+            refuse(side_config, unsupported_anywhere(read_json(side_config)))
     return pair_with_scales(tensors)
 
 

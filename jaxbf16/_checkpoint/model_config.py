@@ -1,12 +1,11 @@
 """Makes a model's config.json say of its quantization just what is true of the tensors."""
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from jaxbf16._checkpoint.projections import EXPERTS, needs_dequantizing
+from jaxbf16._checkpoint.projections import EXPERTS, name_of_head, needs_dequantizing
 from jaxbf16._checkpoint.scales import input_scale_names
 from jaxbf16._checkpoint.schemes import (
     EXPERT_KEYS,
@@ -16,6 +15,7 @@ from jaxbf16._checkpoint.schemes import (
     is_settings,
     unsupported,
 )
+from jaxbf16._checkpoint.wide_modules import as_patterns, list_wide_modules, matches_any
 from jaxbf16._core.dtypes import E4M3, FP8S
 from jaxbf16._core.quantized import TILE
 
@@ -26,10 +26,7 @@ _WIDE_LISTS = ("modules_to_not_convert", "ignored_layers")
 def is_our_description(config: Mapping[str, Any]) -> bool:
     """Whether we wrote the settings. Older versions left contrary ones elsewhere in the config."""
     settings = config.get(KEY)
-    if not isinstance(settings, Mapping):
-        return False
-    ours = {"quant_method", "fmt", "activation_scheme", "weight_block_size", *_WIDE_LISTS}
-    return set(settings) == ours and settings[_WIDE_LISTS[0]] == settings[_WIDE_LISTS[1]]
+    return isinstance(settings, Mapping) and all(key in settings for key in ("fmt", *_WIDE_LISTS))
 
 
 def describe_quantization(
@@ -51,7 +48,7 @@ def describe_quantization(
     matrices = [name for name, x in stored.items() if x.ndim >= 2]
     fp8_experts = any(map(EXPERTS.search, quantized)) or not any(map(EXPERTS.search, matrices))
     listed = [entry for key in (*_WIDE_LISTS, "ignore") for entry in _entries(old, key)]
-    wide = sorted({*_wide_modules(stored, quantized), *_still_wide(listed, stored, quantized)})
+    wide = list_wide_modules(stored, matrices, quantized, listed, name_of_head(config))
     is_static = old.get("activation_scheme") == "static" and all(
         any(scale in stored for scale in input_scale_names(name)) for name in quantized
     )
@@ -61,7 +58,8 @@ def describe_quantization(
         "fmt": "e4m3",
         "activation_scheme": "static" if is_static else "dynamic",
         "weight_block_size": list(TILE),
-        **dict.fromkeys(_WIDE_LISTS, wide),
+        "modules_to_not_convert": as_patterns(wide, quantized),
+        "ignored_layers": wide,
         **({"dequantize": True} if needs_dequantizing(config) else {}),
     }
     return _rewrite(others, settings, fp8_experts) | {KEY: settings}
@@ -93,50 +91,10 @@ def _still_true(old: Mapping[str, Any], quantized: list[str], e8m0_scales: bool)
     if kept.get("scale_fmt") == "ue8m0" and not e8m0_scales:
         del kept["scale_fmt"]
     if extra := _entries(kept, "modules_to_convert"):
-        kept["modules_to_convert"] = [entry for entry in extra if _matches_any(entry, quantized)]
+        kept["modules_to_convert"] = [entry for entry in extra if matches_any(entry, quantized)]
     return kept
 
 
 def _entries(settings: Mapping[str, Any], key: str) -> list[str]:
     entries = settings.get(key)
     return [e for e in entries if isinstance(e, str)] if isinstance(entries, list | tuple) else []
-
-
-def _wide_modules(stored: Mapping[str, jax.ShapeDtypeStruct], quantized: list[str]) -> set[str]:
-    """Readers expect FP8 in every linear layer that is not listed, even in a tied head."""
-    matrices = [name for name, x in stored.items() if x.ndim >= 2]
-    modules = {name.rpartition(".")[0] for name in matrices if "." in name} | {"lm_head"}
-    # Transformers holds all of a layer's experts in one module, and looks only for that one's name.
-    modules |= {module for module in _parents(matrices) if module.endswith(("experts", "moe"))}
-    return modules - _parents(quantized)
-
-
-def _still_wide(listed: list[str], stored: Iterable[str], quantized: list[str]) -> list[str]:
-    """Those of an earlier list's names and patterns that cover no FP8 weight."""
-    if not listed:
-        return []
-    modules, holding_fp8 = _parents(stored), _parents(quantized)
-    # Readers also match a name against the end of a module's.
-    holding_fp8 |= {m[end + 1 :] for m in holding_fp8 for end, dot in enumerate(m) if dot == "."}
-    siblings = {name.rsplit(".", 2)[0] for name in quantized}
-
-    def is_wide(entry: str) -> bool:
-        if not re.fullmatch(r"[\w.]+", entry):
-            return not entry.startswith("re:") and not _matches_any(entry, quantized)
-        # A module that is not stored, such as `qkv_proj`, may be one that fuses its siblings.
-        may_fuse_fp8 = entry not in modules and entry.rpartition(".")[0] in siblings
-        return entry.strip(".") not in holding_fp8 and not may_fuse_fp8
-
-    return list(filter(is_wide, set(listed)))
-
-
-def _matches_any(entry: str, names: list[str]) -> bool:
-    """Readers take an entry for a regular expression or a glob. One that is neither may match."""
-    try:
-        return any(map(re.compile(re.sub(r"(?<!\.)\*", ".*", entry)).search, names))
-    except re.error:
-        return True
-
-
-def _parents(names: Iterable[str]) -> set[str]:
-    return {name[:end] for name in names for end, letter in enumerate(name) if letter == "."}

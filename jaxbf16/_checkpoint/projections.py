@@ -26,7 +26,7 @@ _ATTENTION_PROJECTION = _any_of("""
     out out_proj out_lin out_projection output dense proj c_proj attn_out attention_out
     q_[ab]_proj kv_a_proj_with_mqa kv_b_proj wq_[ab] wkv wkv_a wkv_a_with_mqa wkv_b wo_[ab]
     g_proj gate_proj output_gate(_proj)? o_gate_proj index_[qk]_proj receptance
-    w[qr]_du w[kv]_dv wo_ud
+    to_[qkv] to_out linear_gate wo_ud
 """)
 _FEED_FORWARD = _any_of(r"""
     mlps? mlp_block ffn ff feed_forward moe block_sparse_moe DenseReluDense mixer third_sub_layer
@@ -37,7 +37,7 @@ _FEED_FORWARD_PROJECTION = _any_of("""
     (gate|up|down|gate_up|up_gate)_proj up down w[123] wi wi_[01] Wi Wo fc[123] fc1[12] fc_in fc_out
     c_fc(_[01])? c_proj dense_h_to_4h dense_4h_to_h dense_in dense_out lin[12] linear_?[12]
     linear_fc[12] layer_[12] ff_proj ff_out input_linear output_linear proj_(up|down|up_gate)
-    intermediate(_dense)? output(_dense)? key value receptance
+    linear_gate intermediate(_dense)? output(_dense)? key value receptance
 """)
 # State-space layers and linear attention. Their small projections make gates and decay rates.
 _RECURRENT = _any_of("mixer mamba conv linear_attn temporal_block mlstm_layer")
@@ -51,13 +51,14 @@ _BARE_PROJECTION = _any_of(r"""
 _WRAPPER = _any_of("layer albert_layers shared_transf shared_transformer mamba_decoder")
 _INNER_ATTENTION = _any_of("self attention attn output longformer_self_attn")
 
-# This is matched against the path within a block, without its numbers.
+# This is matched against the path within a block, without its numbers. A `linear_attn.in_proj` is
+# left out, for it holds the rows of the gates too.
 _PROJECTION = re.compile(
     rf"""({_WRAPPER}\.)?(
         {_ATTENTION}\.({_INNER_ATTENTION}\.)?{_ATTENTION_PROJECTION}
         | {_ATTENTION}\.indexer\.(wq_b|wk)
         | ({_FEED_FORWARD}\.)+{_FEED_FORWARD_PROJECTION}
-        | {_RECURRENT}\.{_RECURRENT_PROJECTION}
+        | (?!linear_attn\.in_proj$){_RECURRENT}\.{_RECURRENT_PROJECTION}
         | {_BARE_PROJECTION}
     )""",
     re.VERBOSE,
@@ -77,10 +78,10 @@ EXPERTS = re.compile(r"(^|\.)experts(?=\.)")
 _FUSED = [
     "q_proj k_proj v_proj b_proj f_a_proj index_q_proj index_k_proj output_gate_proj o_gate_proj",
     *("wq wk wv", "q k v", "query key value", "query_net key_net value_net"),
-    "wq_du wk_dv wv_dv wr_du",
+    *("to_q to_k to_v", "wq_du wk_dv wv_dv wr_du"),
     "q_a_proj kv_a_proj_with_mqa",
     "wq_a wkv wkv_a wkv_a_with_mqa wgate",
-    *("gate_proj up_proj dense_h_to_4h", "w1 w3", "fc1 fc3", "c_fc_0 c_fc_1"),
+    *("gate_proj linear_gate up_proj dense_h_to_4h", "w1 w3", "fc1 fc3", "c_fc_0 c_fc_1"),
     *("in_proj_qkv in_proj_z", "in_proj_a in_proj_b"),
 ]
 _FIRST_OF_FUSED = {name: line.split()[0] for line in _FUSED for name in line.split()}
@@ -90,7 +91,18 @@ TRANSPOSED_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_tran
 _MODELS_WITHOUT_FP8 = (
     *TRANSPOSED_MODELS,
     *("falcon", "ibert", "nllb-moe", "reformer", "seamless_m4t", "seamless_m4t_v2", "wavlm"),
+    # These share a weight between layers, or split it on loading, and its scale does not follow.
+    *("diffusion_gemma", "lara_mini", "zamba", "zamba2"),
+    # It cannot build the experts of these in FP8.
+    *("ergo", "ernie4_5_vl_moe"),
 )
+_HEADS = {
+    **dict.fromkeys(
+        ("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr_v2"), "proj_out"
+    ),
+    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
+    "gpt_neox_japanese": "embed_out",
+}
 
 
 def is_in_block(name: str) -> bool:
@@ -110,6 +122,11 @@ def is_in_other_tower(name: str) -> bool:
     return any(map(_OTHER_TOWER_WORD.fullmatch, [*words_in(outside), *outside.split(".")]))
 
 
+def stack_of_other_tower(name: str) -> str:
+    found = _IN_BLOCK.fullmatch(name)
+    return (found["stack"] or "") if found and is_in_other_tower(name) else ""
+
+
 def fused_group(name: str) -> str:
     """A key that is the same for all the weights that some reader holds in one module."""
     if experts := EXPERTS.search(name):
@@ -120,3 +137,7 @@ def fused_group(name: str) -> str:
 
 def needs_dequantizing(config: Mapping[str, Any]) -> bool:
     return any(section.get("model_type") in _MODELS_WITHOUT_FP8 for section in sections(config))
+
+
+def name_of_head(config: Mapping[str, Any]) -> str:
+    return _HEADS.get(str(config.get("model_type")), "lm_head")

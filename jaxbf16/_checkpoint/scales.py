@@ -64,14 +64,18 @@ def is_narrow(x: Stored) -> bool:
     return x.dtype in FP8S or (is_packed and len(x.shape) >= 2)
 
 
+def find_integer_weight(tensors: Mapping[str, Stored]) -> Stored | None:
+    """The first that has a scale beside it."""
+    integers = (x for x in tensors.values() if is_narrow(x) and x.dtype not in FP8S)
+    return next((x for x in integers if tensors.keys() & _beside(x.name, _MODULE_SCALES)), None)
+
+
 def check_no_integer_weights(tensors: Mapping[str, Stored]) -> None:
-    for name, x in tensors.items():
-        if is_narrow(x) and x.dtype not in FP8S:
-            for scale in filter(tensors.__contains__, _beside(name, _MODULE_SCALES)):
-                raise ValueError(
-                    f"{x} is {x.dtype} and has the scale {scale!r}. That looks like packed FP4 or "
-                    "integer quantization, which is not supported."
-                )
+    if weight := find_integer_weight(tensors):
+        raise ValueError(
+            f"{weight} is {weight.dtype} and has a scale. That looks like packed FP4 or integer "
+            "quantization, which is not supported."
+        )
 
 
 def fit_e8m0(scales: np.ndarray) -> bool:

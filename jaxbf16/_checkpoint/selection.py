@@ -61,6 +61,9 @@ def reasons_to_stay_wide(
     wide = {name: _NOT_A_MATRIX for name, x in tensors.items() if not _is_matrix(x)}
     matrices = [name for name in tensors if name not in wide]
     by_default = _wide_by_default(matrices, config)
+    for name in matrices:  # PyTorch's MultiheadAttention bypasses its own `out_proj` layer.
+        if name.replace("out_proj.weight", "in_proj_weight") in wide:
+            by_default[name] = _SENSITIVE
     groups = collections.defaultdict(list)
     for name in matrices:
         groups[fused_group(name)].append(name)

@@ -97,7 +97,7 @@ def test_what_the_first_release_could_store_still_opens(tmp_path):
     stale = {"expert_dtype": "fp4", "text_config": {KEY: {"quant_method": "awq"}}}
     ours = FP8 | {"fmt": "e4m3", "activation_scheme": "dynamic"}
     ours |= {"modules_to_not_convert": ["lm_head"], "ignored_layers": ["lm_head"]}
-    plain = {"up.scale": 3 * Q.scales, **PACKED}
+    plain = {"up.scale": 3 * Q.scales, "table.weight": np.ones((8, 8), np.int8)}
     tensors = {"up.weight": Q.values, "up.weight_scale_inv": Q.scales, **plain}
     loaded = load_checkpoint(write_folder(tmp_path, tensors, config=stale | {KEY: ours}))
     assert_same_quantized(loaded.pop("up.weight"), Q)

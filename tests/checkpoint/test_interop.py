@@ -26,6 +26,13 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 MOE = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
+NEMOTRON = {
+    "layers_block_type": ["mamba", "moe"],
+    "n_routed_experts": 2,
+    "moe_intermediate_size": 128,
+    "moe_shared_expert_intermediate_size": 128,
+    "mamba_num_heads": 8,
+}
 
 
 def random_model(model_type="llama", **settings):
@@ -100,6 +107,9 @@ def test_transformers_reads_what_we_write(tmp_path, read_by_transformers):
         ("qwen3_moe", MOE, []),
         ("qwen3_moe", MOE, ["--skip=experts"]),
         ("mixtral", {"num_local_experts": 2}, ["--skip=experts"]),
+        ("nemotron_h", NEMOTRON, []),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, []),
+        ("ctrl", {"dff": 128}, []),
         ("granitemoe", {"num_local_experts": 2}, []),  # its experts are stored stacked
     ],
 )
@@ -118,6 +128,14 @@ def test_transformers_expects_fp8_just_where_we_write_it(
     )
     assert any(x.dtype == torch.float8_e4m3fn for x in model.parameters())
     assert not any(report.values())
+
+
+def test_transformers_reads_what_we_widen_as_it_reads_the_fp8(tmp_path, read_by_transformers):
+    assert command_line(["convert", str(tmp_path / "ours"), str(tmp_path / "bf"), "--to=bf16"]) == 0
+    widened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "bf")
+    assert not hasattr(widened.config, "quantization_config")
+    theirs = read_by_transformers.state_dict()
+    torch.testing.assert_close(widened.state_dict(), theirs, rtol=0, atol=0)
 
 
 def test_we_read_what_transformers_quantizes(tmp_path):

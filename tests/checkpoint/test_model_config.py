@@ -76,3 +76,23 @@ def test_the_format_of_experts_follows_the_tensors(saved):
 @pytest.mark.parametrize(("model", "expected"), [("gpt2", True), ("falcon", True), ("llama", None)])
 def test_transformers_is_told_to_dequantize_what_it_cannot_hold_in_fp8(saved, model, expected):
     assert saved({"a.weight": Q}, {"model_type": model})[KEY].get("dequantize") is expected
+
+
+@pytest.mark.parametrize(
+    ("model", "wide", "quantized", "expected"),
+    [
+        ("llama", "proj.weight", "0.q_proj.weight", ["lm_head", "proj(?=[.]|$)"]),
+        ("llama", "vit.h.0.qkv.weight", "0.up.weight", ["lm_head", "vit.h", "vit.h.0.qkv"]),
+        ("bert", "cls.predictions.bias", "0.up.weight", ["cls.predictions", "lm_head"]),
+        ("whisper", "positions", "0.up.weight", ["proj_out"]),
+    ],
+)
+def test_transformers_list_covers_just_the_wide_layers(saved, model, wide, quantized, expected):
+    tensors = {wide: MATRIX[0] if "bias" in wide else MATRIX, quantized: Q}
+    for config in ({"model_type": model}, None):
+        assert saved(tensors, config)[KEY]["modules_to_not_convert"] == expected
+
+
+def test_a_module_that_holds_others_is_not_listed_for_a_table_of_its_own(saved):
+    tensors = {"compressor.ape": MATRIX, "compressor.wkv.weight": MATRIX, "up.weight": Q}
+    assert saved(tensors, {})[KEY]["modules_to_not_convert"] == ["compressor.wkv", "lm_head"]
