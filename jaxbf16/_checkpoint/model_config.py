@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxbf16._checkpoint.projections import EXPERTS, name_of_head, needs_dequantizing
+from jaxbf16._checkpoint.projections import EXPERTS, needs_dequantizing, unstored_modules
 from jaxbf16._checkpoint.scales import input_scale_names
 from jaxbf16._checkpoint.schemes import (
     EXPERT_KEYS,
@@ -48,7 +48,7 @@ def describe_quantization(
     matrices = [name for name, x in stored.items() if x.ndim >= 2]
     fp8_experts = any(map(EXPERTS.search, quantized)) or not any(map(EXPERTS.search, matrices))
     listed = [entry for key in (*_WIDE_LISTS, "ignore") for entry in _entries(old, key)]
-    wide = list_wide_modules(stored, matrices, quantized, listed, name_of_head(config))
+    wide = list_wide_modules(stored, matrices, quantized, listed + unstored_modules(config))
     is_static = old.get("activation_scheme") == "static" and all(
         any(scale in stored for scale in input_scale_names(name)) for name in quantized
     )
@@ -74,11 +74,9 @@ def _rewrite(
         if is_settings(key, value):
             if key == KEY and settings:
                 result[key] = settings
-        elif key in EXPERT_KEYS and value not in (None, *WIDE_FORMATS):
-            if fp8_experts:
-                result[key] = "fp8"
-        elif key == "expert_dtype" and fp8_experts and value is not None:
-            result[key] = "fp8"
+        elif key in EXPERT_KEYS and value is not None:
+            if fp8_experts or value in WIDE_FORMATS:
+                result[key] = "fp8" if fp8_experts else value
         elif isinstance(value, Mapping):
             result[key] = _rewrite(value, settings, fp8_experts)
         else:

@@ -12,6 +12,7 @@ from jaxbf16._checkpoint.folder import (
     MISTRAL_CONFIG,
     MODELOPT_CONFIG,
     SINGLE,
+    find_config,
     is_file,
     read_json,
 )
@@ -43,7 +44,9 @@ def plan_other_files(
         elif name != CONFIG:
             check_replaceable(destination, name)
             planned[name] = _without_quantization(file) if name == MISTRAL_CONFIG else file
-    _check_source_survives([*converted, *files], destination, planned)
+    _check_source_survives(
+        [*converted, *files, find_config(source) or source], destination, planned
+    )
     return planned
 
 
@@ -63,7 +66,8 @@ def _walk(folder: Path, destination: Path, parents: list[Path]) -> Iterator[Path
 def _without_quantization(file: Path) -> Path | dict[str, Any]:
     try:
         content = read_json(file)
-    except ValueError:  # The name is a common one, so this may be any program's file.
+    except ValueError as error:  # The name is a common one, so this may be any program's file.
+        print(f"{error}. It is copied as it is.")
         return file
     return describe_quantization(content, {}, False) if find_settings(content) else file
 

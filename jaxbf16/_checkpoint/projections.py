@@ -96,12 +96,17 @@ _MODELS_WITHOUT_FP8 = (
     # It cannot build the experts of these in FP8.
     *("ergo", "ernie4_5_vl_moe"),
 )
-_HEADS = {
-    **dict.fromkeys(
-        ("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr_v2"), "proj_out"
-    ),
-    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
-    "gpt_neox_japanese": "embed_out",
+# Transformers' names for wide layers that are tied, or that it does not find by their stored names.
+_UNSTORED_MODULES = {
+    "proj_out": "whisper moonshine canary cohere_asr_v2",
+    "output_projection": "biogpt trocr",
+    "embed_out": "gpt_neox_japanese",
+    "unembedding_projection": "neomme",
+    "f_a_proj f_b_proj": "kimi_linear glm5_next glm5_next_text",
+    "decoder.proj subsampling.linear": "cohere_asr",
+    "model.multi_modal_projector": "deepseek_ocr2 minimax_m3_vl qianfan_ocr step3p7",
+    "model.vision_tower": "qianfan_ocr shieldgemma2",
+    "mlp.experts": "step3p7",
 }
 
 
@@ -139,5 +144,7 @@ def needs_dequantizing(config: Mapping[str, Any]) -> bool:
     return any(section.get("model_type") in _MODELS_WITHOUT_FP8 for section in sections(config))
 
 
-def name_of_head(config: Mapping[str, Any]) -> str:
-    return _HEADS.get(str(config.get("model_type")), "lm_head")
+def unstored_modules(config: Mapping[str, Any]) -> list[str]:
+    model = config.get("model_type")
+    found = (names for names, models in _UNSTORED_MODULES.items() if model in models.split())
+    return " ".join(found).split()

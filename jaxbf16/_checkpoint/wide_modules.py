@@ -11,7 +11,7 @@ _WHOLE_NAME = "(?=[.]|$)"
 
 
 def list_wide_modules(
-    stored: Collection[str], matrices: list[str], quantized: list[str], listed: list[str], head: str
+    stored: Collection[str], matrices: list[str], quantized: list[str], listed: list[str]
 ) -> list[str]:
     """Those that the tensors show, with the entries `listed` earlier that are still true."""
     # An entry covers all that is inside it, where renaming on loading may put FP8 weights.
@@ -21,7 +21,7 @@ def list_wide_modules(
     }
     # A tied head is not stored, but its bias may be.
     biased = (_module(name) for name in stored if name.endswith(".bias"))
-    modules |= {head, *(module for module in biased if f"{module}.weight" not in stored)}
+    modules |= {"lm_head", *(module for module in biased if f"{module}.weight" not in stored)}
     # Transformers holds all of a layer's experts in one module, and looks only for that one's name.
     modules |= {module for module in _parents(matrices) if module.endswith(("experts", "moe"))}
     # It also splits the layers of some towers, so that only the tower's name finds them.
@@ -39,9 +39,9 @@ def _still_wide(listed: list[str], stored: Iterable[str], quantized: list[str]) 
 
     def is_wide(entry: str) -> bool:
         if not _PLAIN_NAME.fullmatch(entry):
-            # The first is compressed-tensors' syntax, and `as_patterns` makes the second afresh.
-            is_plain_pattern = not entry.startswith("re:") and not entry.endswith(_WHOLE_NAME)
-            return is_plain_pattern and not matches_any(entry, map(_module, quantized))
+            # Only compressed-tensors knows "re:", and `as_patterns` adds its ending afresh.
+            is_portable = not entry.startswith("re:") and not entry.endswith(_WHOLE_NAME)
+            return is_portable and not matches_any(entry, map(_module, quantized))
         # A module that is not stored, such as `qkv_proj`, may be one that fuses its siblings.
         may_fuse_fp8 = entry not in modules and _module(entry) in beside_fp8
         return entry.strip(".") not in holding_fp8 and not may_fuse_fp8
@@ -50,9 +50,10 @@ def _still_wide(listed: list[str], stored: Iterable[str], quantized: list[str]) 
 
 
 def matches_any(entry: str, names: Iterable[str]) -> bool:
-    """Readers take an entry for a regular expression or a glob. One that is neither may match."""
+    """Readers take an entry for a regular expression or a glob. A malformed one may match."""
+    as_glob = re.sub(r"(?<!\.)\*", ".*", entry)
     try:
-        return any(map(re.compile(re.sub(r"(?<!\.)\*", ".*", entry)).search, names))
+        return any(map(re.compile(f"{entry}|{as_glob}").search, names))
     except re.error:
         return True
 

@@ -163,9 +163,9 @@ def test_include(tmp_path, source, capsys):
     assert "warning: --include takes lm_head.weight" in capsys.readouterr().err
 
 
-def link_each(folder, target, pattern="*"):
+def link_each(folder, target):
     folder.mkdir()
-    for file in target.glob(pattern):
+    for file in target.iterdir():
         (folder / file.name).symlink_to(Path("..", target.name, file.name))
     return folder
 
@@ -177,7 +177,9 @@ def test_a_source_that_links_into_the_destination_is_refused(tmp_path, source, c
     (config_only / "config.json").symlink_to(source / "config.json")
     (tmp_path / "alias").symlink_to(source)
     before = contents(source)
-    for pair in [(links, source), (further, links), (config_only, source), (links, "alias")]:
+    shard = next(config_only.glob("model-*"))
+    pairs = [(links, source), (further, links), (links, "alias"), (config_only, source)]
+    for pair in [*pairs, (shard, source)]:
         assert convert(pair[0], tmp_path / pair[1], "--overwrite") == 1
         assert "would be lost" in capsys.readouterr().err
     assert contents(further) == before

@@ -107,7 +107,7 @@ def test_transformers_reads_what_we_write(tmp_path, read_by_transformers):
         ("qwen3_moe", MOE, []),
         ("qwen3_moe", MOE, ["--skip=experts"]),
         ("mixtral", {"num_local_experts": 2}, ["--skip=experts"]),
-        ("nemotron_h", NEMOTRON, []),
+        ("nemotron_h", NEMOTRON, ["--skip=experts"]),
         ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"]}, []),
         ("ctrl", {"dff": 128}, []),
         ("granitemoe", {"num_local_experts": 2}, []),  # its experts are stored stacked

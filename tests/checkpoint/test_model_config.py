@@ -46,7 +46,7 @@ def test_static_activations_are_kept_while_they_have_their_scales(saved):
 def test_listed_modules_are_kept_while_they_are_wide(saved):
     tensors = {"m.0.attn.q_proj.weight": Q, "m.1.attn.q_proj.weight": MATRIX}
     true = ["proj_out", "m.1", "m.1.attn.qkv_proj", "visual.*"]
-    false = ["m.0", "q_proj", "m.0.attn.qkv_proj", "m.*.attn", "*.q_proj"]
+    false = ["m.0", "q_proj", "m.0.attn.qkv_proj", "m.*.attn", "*visual*", "m.1*"]
     old = FP8 | {"modules_to_not_convert": true + false, "modules_to_convert": ["q_proj", "ngram"]}
     settings = saved(tensors, {KEY: old})[KEY]
     assert set(settings["ignored_layers"]) == {*true, "lm_head", "m.1.attn.q_proj"}
@@ -84,7 +84,7 @@ def test_transformers_is_told_to_dequantize_what_it_cannot_hold_in_fp8(saved, mo
         ("llama", "proj.weight", "0.q_proj.weight", ["lm_head", "proj(?=[.]|$)"]),
         ("llama", "vit.h.0.qkv.weight", "0.up.weight", ["lm_head", "vit.h", "vit.h.0.qkv"]),
         ("bert", "cls.predictions.bias", "0.up.weight", ["cls.predictions", "lm_head"]),
-        ("whisper", "positions", "0.up.weight", ["proj_out"]),
+        ("whisper", "positions", "0.up.weight", ["lm_head", "proj_out"]),
     ],
 )
 def test_transformers_list_covers_just_the_wide_layers(saved, model, wide, quantized, expected):
