@@ -104,9 +104,9 @@ _UNSTORED_MODULES = {
     "unembedding_projection": "neomme",
     "f_a_proj f_b_proj": "kimi_linear glm5_next glm5_next_text",
     "decoder.proj subsampling.linear": "cohere_asr",
-    "model.multi_modal_projector": "deepseek_ocr2 minimax_m3_vl qianfan_ocr step3p7",
-    "model.vision_tower": "qianfan_ocr shieldgemma2",
-    "mlp.experts": "step3p7",
+    "model.multi_modal_projector": "deepseek_ocr2 minimax_m3_vl qianfan_ocr step3p7 unlimited_ocr",
+    "model.vision_tower": "qianfan_ocr",
+    "mlp.experts model.vision_model": "step3p7",
 }
 
 
