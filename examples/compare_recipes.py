@@ -24,6 +24,7 @@ from lm.batches import cut_batches
 from lm.health import summarize_health
 from lm.mesh import Shards, make_mesh
 from lm.model import BF16_LAYERS, Model, count_parameters, fp8_layers
+from lm.paths import local_folder
 from lm.presets import Sizes, choose_attention, choose_head_dim
 from lm.records import Records
 from lm.report import check_plot_path
@@ -112,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--experts", type=int, default=0, metavar="N", help="in each block; by default, none")
     add("--text", type=Path, nargs="+", help="files or folders; default: Python's standard library")
     add("--monitor", action="store_true", help="show the operands that each setting hurts most")
-    add("--keep", type=Path, metavar="FOLDER", help="save each run there, and repeat none of those")
+    add("--keep", type=local_folder, metavar="FOLDER", help="save each run there, and repeat none")
     add("--plot", type=Path, default="recipes.png", help="default: %(default)s")
     arguments, device = parser.parse_args(argv), jax.devices()[0]
     try:

@@ -26,6 +26,7 @@ from finetuning.trainer import Settings, Trainer
 from inference.architecture import read_architecture
 from inference.source import find_folder, read_settings, read_tokenizer
 from inference.weights import random_tensors, stacked, to_params
+from lm.paths import local_folder
 from lm.text import read_paths
 from tqdm import tqdm
 
@@ -41,7 +42,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add, on_cpu = parser.add_argument, jax.default_backend() == "cpu"
     add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M", help="hub name or folder")
     add("--text", type=Path, nargs="+", help="files or folders; by default, Python's help topics")
-    add("--out", type=Path, default=Path("finetuned"), help="a new folder, or a run to resume")
+    add("--out", type=local_folder, default="finetuned", help="a new folder, or a run to resume")
     add("--lora", type=int, default=0, metavar="RANK", help="train only adapters of this rank")
     add("--precision", choices=["bf16", "fp8"], help="by default, FP8 with --lora or if it is fast")
     add("--steps", type=int, default=20 if on_cpu else 200)

@@ -115,6 +115,12 @@ def test_a_file_that_is_no_record_is_named_and_left(tmp_path, command, trained, 
     assert not trained
 
 
+def test_a_url_is_no_folder_to_keep_runs_in(capsys):
+    with pytest.raises(SystemExit):
+        compare_recipes.main(["--keep=s3://bucket/runs"])
+    assert "s3://bucket/runs is a URL" in capsys.readouterr().err
+
+
 def test_a_bad_size_is_named():
     with pytest.raises(SystemExit, match="--seq-len must be positive"):
         compare_recipes.main(["--seq-len=0"])

@@ -265,6 +265,7 @@ def test_held_out_tokens_are_not_trained_on(tmp_path, rng):
         (["--seq-len=5000"], "more than the model's max_position_embeddings"),
         (["--text", "{model}/model.safetensors"], "is binary"),
         (["--microbatches=3"], "--microbatches must divide the --batch of 4"),
+        (["--out=gs://bucket/run"], "gs://bucket/run is a URL"),
         (["--steps=0"], "--steps must be from 1"),
         (["--learning-rate=nan"], "--learning-rate must be a positive number"),
         (["--learning-rate=1e38", "--no-save"], "is not finite"),
