@@ -25,6 +25,7 @@ from jaxbf16._checkpoint.scales import (
     is_narrow,
     pair_with_scales,
     read_scales,
+    scale_names,
 )
 from jaxbf16._checkpoint.schemes import KEY, find_settings, unsupported, unsupported_anywhere
 from jaxbf16._core.checks import check_sharding
@@ -81,7 +82,8 @@ def survey(path: Path) -> dict[str, Pair]:
         refuse(file, unsupported_anywhere(config))
     if is_foreign and find_settings(config):
         check_no_integer_weights(tensors)
-    elif is_foreign:
+    # Saving leaves these files as they are, so they do not speak for scales named as ours are.
+    elif is_foreign and not all(scale_names(x.name)[0] in tensors for x in narrow):
         for side_config in find_side_configs(path, tensors):
             refuse(side_config, unsupported_anywhere(read_json(side_config)))
     return pair_with_scales(tensors)

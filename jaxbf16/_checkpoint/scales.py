@@ -61,7 +61,8 @@ def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, Pair]:
 def is_narrow(x: Stored) -> bool:
     """Whether it could be a quantized weight: FP8, or integers, into which 4 bits are packed."""
     is_packed = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize <= 4
-    return x.dtype in FP8S or (is_packed and len(x.shape) >= 2)
+    is_weight = "weight" in x.name.rpartition(".")[2]  # as are `qweight` and `weight_packed`
+    return x.dtype in FP8S or (is_packed and is_weight and len(x.shape) >= 2)
 
 
 def find_integer_weight(tensors: Mapping[str, Stored]) -> Stored | None:

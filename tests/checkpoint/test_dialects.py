@@ -8,7 +8,7 @@ import pytest
 from foreign_files import INDEX, write_folder
 from reference import F32, TILE, assert_same_bits, assert_same_quantized, quantize
 
-from jaxbf16 import load_checkpoint
+from jaxbf16 import load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.optimized
 
@@ -104,3 +104,25 @@ def test_what_the_first_release_could_store_still_opens(tmp_path):
     assert loaded.keys() == plain.keys()
     loaded = load_checkpoint(write_folder(tmp_path, {"up.weight": Q.scales}, config=stale))
     assert_same_bits(loaded["up.weight"], Q.scales)
+
+
+def test_stale_settings_say_nothing_of_integers_that_are_no_weights(tmp_path):
+    stale, integers = {"text_config": {KEY: {"quant_method": "awq"}}}, np.ones((4, 2), np.uint8)
+    loaded = load_checkpoint(write_folder(tmp_path, {"position_ids": integers}, config=stale))
+    assert_same_bits(loaded["position_ids"], integers)
+    for name in ("up.qweight", "up.weight_packed"):
+        with pytest.raises(ValueError, match=f"'awq' for '{name}'"):
+            load_checkpoint(write_folder(tmp_path, {name: integers}, config=stale))
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "name"),
+    [
+        ("params.json", {"qformat_weight": "fp8_e4m3"}, "consolidated.safetensors"),
+        ("hf_quant_config.json", {"quant_algo": "NVFP4"}, "model.safetensors"),
+    ],
+)
+def test_what_is_saved_beside_another_schemes_settings_opens(tmp_path, file, settings, name):
+    (tmp_path / file).write_text(json.dumps({"quantization": settings}))
+    save_checkpoint(tmp_path / name, {"up.weight": Q})
+    assert_same_quantized(load_checkpoint(tmp_path)["up.weight"], Q)
