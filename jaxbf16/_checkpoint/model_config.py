@@ -8,9 +8,9 @@ import jax
 from jaxbf16._checkpoint.projections import EXPERTS, needs_dequantizing, unstored_modules
 from jaxbf16._checkpoint.scales import input_scale_names
 from jaxbf16._checkpoint.schemes import (
-    EXPERT_KEYS,
     KEY,
     WIDE_FORMATS,
+    expert_keys,
     find_settings,
     is_settings,
     unsupported,
@@ -46,7 +46,8 @@ def describe_quantization(
     # The settings of another scheme say nothing of these tensors.
     old = next((settings for settings in find_settings(config) if not unsupported(settings)), {})
     matrices = [name for name, x in stored.items() if x.ndim >= 2]
-    fp8_experts = any(map(EXPERTS.search, quantized)) or not any(map(EXPERTS.search, matrices))
+    has_experts = any(map(EXPERTS.search, matrices))
+    fp8_experts = any(map(EXPERTS.search, quantized)) if has_experts else None
     listed = [entry for key in (*_WIDE_LISTS, "ignore") for entry in _entries(old, key)]
     wide = list_wide_modules(stored, matrices, quantized, listed + unstored_modules(config))
     is_static = old.get("activation_scheme") == "static" and all(
@@ -66,17 +67,22 @@ def describe_quantization(
 
 
 def _rewrite(
-    section: Mapping[str, Any], settings: Mapping[str, Any] | None, fp8_experts: bool
+    section: Mapping[str, Any], settings: Mapping[str, Any] | None, fp8_experts: bool | None
 ) -> dict[str, Any]:
-    """Replaces or removes whatever else speaks of quantization, at any depth."""
+    """Replaces or removes whatever else speaks of quantization, at any depth.
+
+    `fp8_experts` is None if the names show no experts, and so cannot gainsay a readable format.
+    """
     result: dict[str, Any] = {}
     for key, value in section.items():
         if is_settings(key, value):
             if key == KEY and settings:
                 result[key] = settings
-        elif key in EXPERT_KEYS and value is not None:
-            if fp8_experts or value in WIDE_FORMATS:
-                result[key] = "fp8" if fp8_experts else value
+        elif key in expert_keys(section) and value is not None:
+            if value in WIDE_FORMATS and not fp8_experts:
+                result[key] = value
+            elif fp8_experts is not False:
+                result[key] = "fp8"
         elif isinstance(value, Mapping):
             result[key] = _rewrite(value, settings, fp8_experts)
         else:

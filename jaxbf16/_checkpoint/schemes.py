@@ -9,15 +9,20 @@ KEY = "quantization_config"
 # The second is compressed-tensors' old name. Mistral, MLX and Model Optimizer use the third.
 _KEYS = (KEY, "compression_config", "quantization")
 # These tell such settings from others of the same name, such as an audio codec's.
-_MARKS = ("quant_method", "quant_algo", "qformat_weight", "bits", "load_in_4bit", "load_in_8bit")
+_MARKS = ("quant_method", "quant_algo", "qformat_weight", "load_in_4bit", "load_in_8bit")
 
-# DeepSeek-V4 and MiMo give their experts a format of their own.
-EXPERT_KEYS = ("expert_dtype", "store_dtype")
 WIDE_FORMATS = ("bf16", "bfloat16", "fp16", "float16", "fp32", "float32")
 
 
 def is_settings(key: str, value: Any) -> bool:
-    return key in _KEYS and isinstance(value, Mapping) and any(mark in value for mark in _MARKS)
+    if key not in _KEYS or not isinstance(value, Mapping):
+        return False
+    return any(map(value.get, _MARKS)) or all(map(value.get, ("bits", "group_size")))
+
+
+def expert_keys(section: Mapping[str, Any]) -> tuple[str, ...]:
+    """Where DeepSeek-V4 and MiMo give their experts a format. MiMo's key has other uses too."""
+    return ("expert_dtype", "store_dtype") if "quant_method" in section else ("expert_dtype",)
 
 
 def sections(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -37,7 +42,7 @@ def find_settings(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 def unsupported_anywhere(config: Mapping[str, Any]) -> str | None:
     """Names the first quantization in a config that is not FP8 in 128x128 blocks."""
     for section in sections(config):
-        for key in EXPERT_KEYS:
+        for key in expert_keys(section):
             if section.get(key) not in (None, "fp8", *WIDE_FORMATS):
                 return f"{key} {section[key]!r}"
     return next(filter(None, map(unsupported, find_settings(config))), None)

@@ -96,3 +96,15 @@ def test_transformers_list_covers_just_the_wide_layers(saved, model, wide, quant
 def test_a_module_that_holds_others_is_not_listed_for_a_table_of_its_own(saved):
     tensors = {"compressor.ape": MATRIX, "compressor.wkv.weight": MATRIX, "up.weight": Q}
     assert saved(tensors, {})[KEY]["modules_to_not_convert"] == ["compressor.wkv", "lm_head"]
+
+
+@pytest.mark.parametrize("weight", [Q, MATRIX], ids=["fp8", "wide"])
+def test_other_settings_with_like_names_are_kept(saved, weight):
+    config = {
+        "optimizer": {"store_dtype": "int8"},
+        "cache": {"quantization": {"bits": 8}},
+        "text_config": {KEY: None},
+        "quantization": {"quant_method": None},
+        "expert_dtype": "bf16",
+    }
+    assert config.items() <= saved({"a.weight": weight}, config).items()
