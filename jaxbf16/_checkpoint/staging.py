@@ -1,6 +1,7 @@
 """Changing several files of a folder at once: they are made aside, and then moved in by turns."""
 
 import contextlib
+import errno
 import os
 import shutil
 import tempfile
@@ -15,9 +16,21 @@ _LOCK = f"{UNFINISHED}.lock"
 
 
 @contextlib.contextmanager
+def _holding_lock(folder: Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            # Whoever may write to the folder must be able to wait here, or to follow a killed save.
+            stack.enter_context(filelock.FileLock(folder / _LOCK, mode=0o666))
+        except OSError as error:  # Some network file systems have no locks, and are saved to still.
+            if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        yield
+
+
+@contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Waits until no other thread or process is changing the checkpoint in `folder`."""
-    with filelock.FileLock(folder / _LOCK):
+    with _holding_lock(folder):
         try:
             yield
         finally:
@@ -28,25 +41,27 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def staging_folder(folder: Path) -> Iterator[Path]:
+def staging_folder(folder: Path, target: str) -> Iterator[Path]:
     """An empty hidden folder on the same file system, so that its files can be renamed into place.
 
     A lock marks it as in use, and so tells it from one that a killed process left.
     """
     folder.mkdir(parents=True, exist_ok=True)
+    # Machines that do not see each other's locks may each be saving a file of their own here.
+    prefix = f"{UNFINISHED}-{target}-"
     with contextlib.ExitStack() as stack:
         with locked(folder):
-            _remove_abandoned(folder)
-            own = Path(tempfile.mkdtemp(prefix=f"{UNFINISHED}-", dir=folder))
+            _remove_abandoned(folder, prefix)
+            own = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
             stack.callback(shutil.rmtree, own, ignore_errors=True)
-            stack.enter_context(filelock.FileLock(own / _LOCK))
+            stack.enter_context(_holding_lock(own))
         (own / "new").mkdir()
         yield own / "new"
 
 
-def _remove_abandoned(folder: Path) -> None:
-    for entry in folder.glob(f"{UNFINISHED}-*"):
-        if entry.is_dir() and not entry.is_symlink():
+def _remove_abandoned(folder: Path, prefix: str) -> None:
+    for entry in folder.iterdir():
+        if entry.name.startswith(prefix) and entry.is_dir() and not entry.is_symlink():
             # The error is a timeout if it is in use, and a refusal if it is another user's.
             with contextlib.suppress(OSError):
                 filelock.FileLock(entry / _LOCK).acquire(blocking=False).lock.release()

@@ -58,7 +58,7 @@ def write_checkpoint(
         raise NotADirectoryError(f"{folder} is a file; give a folder, or a name ending in {SUFFIX}")
     if config is None:
         _present_config(path)  # A damaged one is better found before the long write.
-    with staging_folder(folder) as staging:
+    with staging_folder(folder, single) as staging:
         for name, content in other_files.items():
             _write_file(staging / name, content)
         limit = np.inf if one_file else MAX_SHARD_BYTES

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import json
 import os
@@ -255,6 +256,29 @@ def test_a_save_waits_while_another_switches_and_cleans_up(tmp_path, monkeypatch
         second[0].result()
     assert summary(tmp_path) == [2] * 3
     assert len(contents(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("code", [None, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_two_files_are_saved_at_once_where_locks_do_not_hold(tmp_path, monkeypatch, code):
+    def flock(*_):
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    def save_meanwhile(file, tensors):
+        monkeypatch.setattr(writer, "write_tensors", write_tensors)
+        write_tensors(file, tensors)
+        save_checkpoint(tmp_path / "2.safetensors", model(1, 2))
+
+    write_tensors = writer.write_tensors
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    monkeypatch.setattr(writer, "write_tensors", save_meanwhile)
+    save_checkpoint(tmp_path / "1.safetensors", model(1, 1))
+    assert [summary(file) for file in sorted(tmp_path.iterdir())] == [[1], [2]]
+
+
+def test_another_user_can_wait_for_the_lock(tmp_path):
+    with writer.locked(tmp_path):
+        assert [file.stat().st_mode & 0o666 for file in tmp_path.iterdir()] == [0o666]
 
 
 def test_each_tensor_is_measured_a_fixed_number_of_times(tmp_path):
