@@ -53,7 +53,8 @@ def plan_other_files(
 def _walk(folder: Path, destination: Path, parents: list[Path]) -> Iterator[Path]:
     """Follows links to folders. `parents` are the real paths of the folders that led here."""
     for entry in sorted(folder.iterdir()):
-        if entry.name == ".git" or entry.name.startswith(UNFINISHED):
+        # The root of a volume has a lost+found, which only the superuser may list.
+        if entry.name in (".git", "lost+found") or entry.name.startswith(UNFINISHED):
             continue
         if not entry.is_dir():
             yield entry

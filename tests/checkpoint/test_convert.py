@@ -187,6 +187,13 @@ def test_a_source_that_links_into_the_destination_is_refused(tmp_path, source, c
     assert contents(source) == before
 
 
+def test_a_volumes_lost_and_found_is_no_part_of_the_model(tmp_path, source):
+    (source / "lost+found").mkdir()
+    (source / "lost+found" / "#12").touch()
+    assert convert(source, tmp_path / "fp8") == 0
+    assert set(contents(tmp_path / "fp8")) == {"config.json", "model.safetensors"}
+
+
 def test_a_linked_subfolder_is_copied_but_never_written_through(tmp_path, source, capsys):
     shared, result = tmp_path / "shared", tmp_path / "fp8"
     shared.mkdir()
