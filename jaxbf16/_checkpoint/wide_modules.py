@@ -59,14 +59,23 @@ def matches_any(entry: str, names: Iterable[str]) -> bool:
 
 
 def as_patterns(wide: list[str], quantized: list[str]) -> list[str]:
-    """The list for Transformers, to which a plain `proj` would also mean every `q_proj`."""
-    backwards = sorted(_module(name)[::-1] for name in quantized)
+    """The list for Transformers, to which a plain `proj` would also mean every `q_proj`.
 
-    def ends_fp8_module(entry: str) -> bool:
-        place = bisect.bisect_left(backwards, entry[::-1])
-        return place < len(backwards) and backwards[place].startswith(entry[::-1])
+    To its older versions, `layers.1` would mean `layers.10` too.
+    """
+    forwards = sorted(map(_module, quantized))
+    backwards = sorted(module[::-1] for module in forwards)
+    return [
+        entry + _WHOLE_NAME
+        if _starts_any(entry, forwards) or _starts_any(entry[::-1], backwards)
+        else entry
+        for entry in wide
+    ]
 
-    return [entry + _WHOLE_NAME if ends_fp8_module(entry) else entry for entry in wide]
+
+def _starts_any(start: str, in_order: list[str]) -> bool:
+    place = bisect.bisect_left(in_order, start)
+    return place < len(in_order) and in_order[place].startswith(start)
 
 
 def _module(name: str) -> str:

@@ -82,6 +82,7 @@ def test_transformers_is_told_to_dequantize_what_it_cannot_hold_in_fp8(saved, mo
     ("model", "wide", "quantized", "expected"),
     [
         ("llama", "proj.weight", "0.q_proj.weight", ["lm_head", "proj(?=[.]|$)"]),
+        ("llama", "0.wkv.weight", "0.wkv_b.weight", ["0.wkv(?=[.]|$)", "lm_head"]),
         ("llama", "vit.h.0.qkv.weight", "0.up.weight", ["lm_head", "vit.h", "vit.h.0.qkv"]),
         ("bert", "cls.predictions.bias", "0.up.weight", ["cls.predictions", "lm_head"]),
         ("whisper", "positions", "0.up.weight", ["lm_head", "proj_out"]),
