@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# cuDNN gives a CTA to each key head of each sequence, so with fewer it leaves most of a GPU idle.
+# cuDNN's attention pays only if the batch has enough key heads in all to fill the GPU.
 FEWEST_HEADS_FOR_CUDNN = 64
 
 

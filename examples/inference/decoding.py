@@ -39,11 +39,9 @@ def prefill(
     model: Architecture, params: Params, tokens: jax.Array, lengths: jax.Array, capacity: int
 ) -> tuple[jax.Array, Cache]:
     """The hidden states of `tokens[batch, length]`, and a cache of each row's first `lengths`."""
-    cache, positions = (
-        empty_cache(model, params, len(tokens), capacity),
-        jnp.arange(tokens.shape[1]),
-    )
-    hidden, layers = _run(model, params, tokens, positions[None], attend_to_prompt, cache.layers)
+    empty = empty_cache(model, params, len(tokens), capacity)
+    positions = jnp.arange(tokens.shape[1])[None]
+    hidden, layers = _run(model, params, tokens, positions, attend_to_prompt, empty.layers)
     return hidden, Cache(layers, lengths)
 
 
