@@ -66,6 +66,9 @@ struct Problem {
   StackEntry stack;
   UnquantizedOperand unquantized_lhs;  // If given, it replaces the values and scales of lhs.
 
+  // The bits of a row of the result must not depend on M.
+  bool batch_invariant = false;
+
   // The previous kernel in the stream is still writing lhs, and allows a programmatic dependent
   // launch. Every other input is ready.
   bool lhs_is_pending = false;
@@ -83,7 +86,7 @@ struct Balancing {
   int32_t pieces;
 };
 
-// The most products that one launch can add up.
+// The most products that one launch can add up, or compute side by side.
 inline constexpr int kMaxTerms = 4;
 
 // Where `silu(gate) * up` goes: [M, N] in e4m3, with column-major scales for 1x128 blocks.
