@@ -74,6 +74,8 @@ def to_logits(params: Params, hidden: jax.Array) -> jax.Array:
 
 def _linears(x: jax.Array, weights: list[Tensor]) -> Iterable[jax.Array]:
     """The products of one input with several weights."""
+    if all(isinstance(w, Quantized) for w in weights):
+        return jaxbf16.matmuls(x, *(w.mT for w in weights), recipe=RECIPE)
     return (linear(x, w) for w in weights)
 
 

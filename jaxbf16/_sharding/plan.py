@@ -40,6 +40,8 @@ class Signature(NamedTuple):
         stationary: With `sums_itself`, a label whose shards never travel, whatever their size. The
             plan then says how each result is summed.
         terms: The contracted labels of each term of a sum. Different terms may share mesh axes.
+        whole: Labels that are never sharded, so that no sum depends on the plan. If there are any,
+            the only contracted label that may be sharded is the `stationary` one.
     """
 
     operands: Sequence[Labels]
@@ -52,6 +54,7 @@ class Signature(NamedTuple):
     stationary: str | None = None
     may_cut: Sequence[str] = ()
     terms: Sequence[Sequence[str]] = ()
+    whole: Sequence[str] = ()
 
 
 class Tensor(NamedTuple):
@@ -142,6 +145,8 @@ class Planner:
                     self.sizes[label] = max(size, self.sizes.get(label, 0))
         kept = {label for tensor in self.results for label in tensor.labels}
         self.contracted = [label for label in self.sizes if label not in kept]
+        summed = set(self.contracted) - {signature.stationary}
+        self._whole = summed.union(signature.whole) if signature.whole else set()
         self._leading = len(self.operands) - signature.indices
         self.chosen: dict[str | None, MeshAxes] = {}
         self._refused: set[tuple[str, Hashable]] = set()
@@ -212,7 +217,8 @@ class Planner:
                 if self._is_scales(tensor) or tensor.shape[axis] == 1:
                     continue
                 if label and any((label, own) in self._refused for own in axes):
-                    yield Refusal(tensor.shape, axis, axes, self._unit(label))
+                    unit = None if label in self._whole else self._unit(label)
+                    yield Refusal(tensor.shape, axis, axes, unit)
                 elif not label and shard_count(self.mesh, set(axes) - self._used()) > 1:
                     yield Refusal(tensor.shape, axis, axes, None)
                 cut = self._cut(label, self.chosen.get(label, ()))
@@ -280,7 +286,8 @@ class Planner:
     def _fits(self, label: str, axes: MeshAxes) -> bool:
         count = shard_count(self.mesh, axes)
         length = math.gcd(*self._lengths(label))
-        return count == 1 or length % (self._unit(label) * count) == 0
+        divides = length % (self._unit(label) * count) == 0
+        return count == 1 or (divides and label not in self._whole)
 
     def _lengths(self, label: str) -> set[int]:
         """Those of the values along it, which differ between the terms of a sum."""

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jaxbf16._core.dtypes import BF16, E4M3, F32, DType
 from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized, blocking_code
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Wanted
-from jaxbf16._layers.moe.plain import in_fp8
-from jaxbf16._layers.recipe import X_BLOCKS, Recipe, quantizer, wgrad_quantizers
+from jaxbf16._layers.recipe import X_BLOCKS, Recipe, in_fp8, quantizer, wgrad_quantizers
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.gemm.fused import CLUSTER_TILE, LONGEST_AXIS
 from jaxbf16._ops.gemm.problem import layouts_of

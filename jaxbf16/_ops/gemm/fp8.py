@@ -17,6 +17,7 @@ from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_qu
 from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
+from jaxbf16._ops.gemm.invariant import invariant_product
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
 from jaxbf16._ops.measure import stored_factor
 from jaxbf16._ops.op import Factor, Gemm, Op, Output, Result
@@ -111,6 +112,8 @@ class BlockwiseGemm(Gemm):
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         problem = self.problem(*operands)
+        if problem.batch_invariant:
+            return [invariant_product(problem.a, problem.b, problem.epilogue.dtype)]
         a, b = decode(problem.a), decode(problem.b)
         return [problem.epilogue(jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST))]
 
@@ -130,7 +133,11 @@ class BlockwiseGemm(Gemm):
 def _ours_is_faster(stacked: Problem) -> bool:
     """Whether our kernel beats cuBLASLt. docs/gemm.md sets out this rule of "auto"."""
     a, b, epilogue = stacked.a, stacked.b, stacked.epilogue
-    if is_symbolic(*a.shape, *b.shape) or not cublaslt.takes_as_it_is(stacked):
+    if (
+        stacked.batch_invariant
+        or is_symbolic(*a.shape, *b.shape)
+        or not cublaslt.takes_as_it_is(stacked)
+    ):
         return True
     m, n = a.shape[1], b.shape[1]
     if min(m, n) <= FEW_ROWS and TILE in (a.block, b.block):

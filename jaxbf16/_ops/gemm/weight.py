@@ -29,6 +29,7 @@ class WeightGemm(BlockwiseGemm):
 
     Attributes:
         quantizer: With one, x comes unquantized. Otherwise it comes as values and scales.
+        batch_invariant: Whether a token's bits must not depend on the other tokens.
     """
 
     name = "weight_gemm"
@@ -37,11 +38,17 @@ class WeightGemm(BlockwiseGemm):
     w_dtype: DType
     swapped: bool
     quantizer: Quantize | None
+    batch_invariant: bool = False
 
     def signature(self) -> Signature:
         tokens, w = numbered("token", range(self.token_ndim)), "kn" if self.swapped else "nk"
         x = [[*tokens, "k"]] * (1 if self.quantizer else 2)
-        return Signature([*x, w, w], [[*tokens, "n"]], blocked="kn", may_cut="kn")
+        signature = Signature([*x, w, w], [[*tokens, "n"]], blocked="kn")
+        return (
+            signature._replace(whole="k")
+            if self.batch_invariant
+            else signature._replace(may_cut="kn")
+        )
 
     def results(self, *operands: Shaped) -> list[Result]:
         x, w = operands[0], operands[-2]
@@ -65,7 +72,12 @@ class WeightGemm(BlockwiseGemm):
         batch_ndim = len(w.shape) - 2
         tokens = range(batch_ndim, batch_ndim + self.token_ndim - 1)
         w = jax.tree.map(lambda a: jnp.expand_dims(a, tokens), w)
-        return Problem(Quantized(values, scales, ROW), w, Epilogue(self.output.dtype))
+        return Problem(
+            Quantized(values, scales, ROW),
+            w,
+            Epilogue(self.output.dtype),
+            batch_invariant=self.batch_invariant,
+        )
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         if not (self.quantizer and "k" in plan.cuts):
@@ -80,7 +92,9 @@ class WeightGemm(BlockwiseGemm):
         x = operands[0]
         w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), self._weight(operands))
         stacked = x.reshape(-1, tokens, x.shape[-1])
-        y = sm90.quantize_and_multiply(self.quantizer, stacked, w, self.output.dtype)
+        y = sm90.quantize_and_multiply(
+            self.quantizer, stacked, w, self.output.dtype, self.batch_invariant
+        )
         return [y.reshape(*x.shape[:-1], -1)]
 
     def fastest(self, *operands: Shaped) -> Backend:
