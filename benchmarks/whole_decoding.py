@@ -93,7 +93,11 @@ def ways(model: Architecture) -> dict[str, Step]:
         # Every launch finds as many tokens cached.
         return after._replace(cache=after.cache._replace(lengths=state.cache.lengths))
 
-    return {"our layers": step, "autocast": jaxbf16.autocast(step, fp8=jaxbf16.Recipe())}
+    return {
+        "our layers": step,
+        "autocast": jaxbf16.autocast(step, fp8=jaxbf16.Recipe()),
+        "batch invariant": jaxbf16.autocast(step, fp8=jaxbf16.Recipe(batch_invariant=True)),
+    }
 
 
 def take_turns(model: Architecture, params: Params, batch: int, cached: int) -> list[Contender]:
