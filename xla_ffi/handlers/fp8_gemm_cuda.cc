@@ -69,9 +69,10 @@ ffi::Error Fp8GemmQuantizing(cudaStream_t stream, int32_t device, ffi::AnyBuffer
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", *a, *a_scales, Blocking::kRow, p.batch, p.m, p.k));
   p.lhs = OperandOf(*a, *a_scales, Blocking::kRow);
   p.unquantized_lhs = {x.untyped_data(), DTypeOf(x.element_type()), power_of_two};
-  if (gemm::FitsFewTokensKernel(p)) {
-    int num_sms;
-    RETURN_IF_ERROR(CountSms("fp8_gemm", device, num_sms));
+  int num_sms;
+  RETURN_IF_ERROR(CountSms("fp8_gemm", device, num_sms));
+  if (gemm::FitsFewTokensKernel(p) &&
+      gemm::PaysToQuantize(gemm::FewTokensPlan(p, /*gated=*/false, num_sms), num_sms)) {
     return CheckCuda("fp8_gemm", gemm::LaunchFewTokens({p}, num_sms, stream));
   }
   if (p.m > gemm::kMaxQuantizedRows) {

@@ -52,10 +52,10 @@ struct FewTokensParams {
   int count, k_blocks;
   WeightAndResult weights[kMaxTerms];
   NextWeight next;
-  CUtensorMap maps[kMaxTerms];
+  OperandMaps maps[kMaxTerms];
 };
 
-// The 64 rows of one consumer. They may lie past the weight's end, where TMA loads zeros.
+// The 64 rows of one consumer. Those past the weight's end stay stale in smem, and are dropped.
 struct Slice {
   int weight, first_row;
 };
@@ -96,13 +96,19 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const FewTokensParams& param
   PipelineState<C> state;
   params.scheduler.ForEachWorkTile([&](const WorkTile& work) {
     // A slice lies within one row of blocks, so all its rows have the same scale.
-    Slice slices[C::kConsumers];
+    int first_rows[C::kConsumers];
+    const CUtensorMap* maps[C::kConsumers];
     const float* scales[C::kConsumers];
+    uint32_t bytes = 0;
 #pragma unroll
     for (int i = 0; i < C::kConsumers; ++i) {
-      slices[i] = SliceOf<C>(params, work, i);
-      const WeightAndResult& w = params.weights[slices[i].weight];
-      scales[i] = w.scales + int64_t{min(slices[i].first_row, w.n - 1) / kBlock} * params.k_blocks;
+      const auto [weight, first_row] = SliceOf<C>(params, work, i);
+      const WeightAndResult& w = params.weights[weight];
+      const OperandMaps& own = params.maps[weight];
+      const int rows = max(0, min(w.n - first_row, kWgmmaM));
+      first_rows[i] = first_row, bytes += rows * kBlock;
+      maps[i] = rows == kWgmmaM ? &own.whole : rows ? &own.partial : nullptr;
+      scales[i] = w.scales + int64_t{min(first_row, w.n - 1) / kBlock} * params.k_blocks;
     }
 
 #pragma unroll 1
@@ -110,13 +116,14 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const FewTokensParams& param
       uint64_t& full = smem.full[state.stage];
       WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
       if (ElectOne()) {
-        ArriveExpectTx(full, C::kConsumers * kSliceBytes);
+        ArriveExpectTx(full, bytes);
 #pragma unroll
         for (int i = 0; i < C::kConsumers; ++i) {
-          const int32_t coords[] = {k * kBlock, slices[i].first_row, 0};
+          if (!maps[i]) continue;
+          const int32_t coords[] = {k * kBlock, first_rows[i], 0};
           ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                    smem.stages[state.stage].a + i * kSliceBytes,
-                                    &params.maps[slices[i].weight], coords, &full);
+                                    smem.stages[state.stage].a + i * kSliceBytes, maps[i], coords,
+                                    &full);
         }
       }
 #pragma unroll
@@ -183,7 +190,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   if (warp < C::kLoaderWarp) {
     PrefetchFirstBlocks<C>(params, consumer);
   } else if (warp == C::kLoaderWarp) {
-    if (Lane() < params.count) PrefetchTensorMap(&params.maps[Lane()]);
+    if (Lane() < params.count) params.maps[Lane()].Prefetch();
   } else if (warp == C::kLoaderWarp + 1 && ElectOne()) {
     InitBarriers(smem.full, kArrivalsPerProducer + params.quantize.TasksPerStage() * kWarp);
   } else if (warp == C::kLoaderWarp + 2 && ElectOne()) {

@@ -19,8 +19,7 @@ cudaError_t Prepare(const std::vector<Problem>& products, bool gated, int num_sm
   FewTokensParams& params = launch.params = {};
   for (const Problem& p : products) {
     whole.n += CeilDiv(p.n, kWgmmaM) * kWgmmaM;
-    RETURN_IF_FAILED(
-        MakeTensorMap(params.maps[params.count], p.rhs.values, p.rhs.type, 1, p.n, p.k, kWgmmaM));
+    RETURN_IF_FAILED(MakeOperandMaps(params.maps[params.count], p.rhs, p, p.n, kWgmmaM));
     params.weights[params.count++] = {static_cast<const uint8_t*>(p.rhs.values), p.rhs.scales,
                                       static_cast<__nv_bfloat16*>(p.out.values), p.n};
   }

@@ -168,13 +168,12 @@ Plan ChooseAmong(int first_tile, int end_tile, const Problem& problem, int num_s
 }  // namespace
 
 Plan FewTokensPlan(const Problem& problem, bool gated, int num_sms) {
-  // Each CTA reads all the tokens from L2, and a taller tile halves that traffic. But it also
-  // halves the CTAs, unless they can split K.
+  // The tall tile follows the short one. It quantizes half as much for each weight, which matters
+  // only with many tokens, and it has a consumer for each of gate and up.
   const int tokens = problem.m > kMaxQuantizedRows ? kMaxFewTokens : kMaxQuantizedRows;
-  const bool has_ctas = !problem.batch_invariant || problem.n > kWgmmaM * num_sms;
-  const bool is_tall = gated || (tokens == kMaxFewTokens && has_ctas);
-  const int tile = FindTileConfig(kWgmmaM << is_tall, tokens, true, kDenseTiles);
-  return ChooseAmong(tile, tile + 1, problem, num_sms);
+  const int short_tile = FindTileConfig(kWgmmaM, tokens, true, kDenseTiles);
+  const bool may_be_tall = gated || tokens == kMaxFewTokens;
+  return ChooseAmong(short_tile + gated, short_tile + may_be_tall + 1, problem, num_sms);
 }
 
 Plan WidePlan(const Problem& problem, int num_sms) {

@@ -45,11 +45,11 @@ inline constexpr std::array<TileConfig, 14> kTileConfigs = {{
     {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
     {128, 64, false, 1, 419},  // One subtile fewer makes room for one more stage.
-    // The cycles of these are estimates. They decide only how K is split.
+    // The cycles of the last three are estimates, from their counts of instructions.
     {64, 16, true, 2, 240},
     {128, 16, true, 2, 300},
-    {64, 32, true, 3, 340},
-    {128, 32, true, 3, 420},
+    {64, 32, true, 3, 390},
+    {128, 32, true, 3, 490},
 }};
 
 // Returns the index of the first match. In a constant expression, no match fails to compile.
@@ -131,6 +131,13 @@ Plan ChoosePlan(const Problem& problem, int num_sms);
 
 // Does the same for `FewTokensKernel`. The problem's N counts the rows of all the weights.
 Plan FewTokensPlan(const Problem& problem, bool gated, int num_sms);
+
+// Whether such a plan should beat a pass of the quantize kernel and then `GemmKernel`. With over 16
+// tokens, quantizing bounds a CTA's rate, so most SMs must share the work.
+inline bool PaysToQuantize(const Plan& plan, int num_sms) {
+  const bool is_narrow = kTileConfigs[plan.tile].n <= kMaxQuantizedRows;
+  return is_narrow || 3 * plan.clusters * plan.splits >= 2 * num_sms;
+}
 
 // Returns the one plan of the fused GEMMs: 128x256 tiles. Unless the problem is M-grouped, it has
 // multicast, and so needs two SMs.
