@@ -7,10 +7,13 @@ import math
 from collections.abc import Sequence
 
 import jax
+from jax import lax
 
 from jaxbf16._core.dtypes import BF16, E4M3, E5M2, Shaped
+from jaxbf16._core.quantized import Quantized
 from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._layers.matmul import Matmul, Operand
+from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import Weight
 from jaxbf16._ops.gemm.fused import LONGEST_AXIS
 from jaxbf16._ops.gemm.problem import K_MULTIPLE
@@ -34,33 +37,36 @@ def serves(x: Shaped, parts: Sequence[Matmul], weights: Sequence[Weight]) -> boo
     return 0 < math.prod(x.shape[:-1]) <= MOST_TOKENS and all(map(fits, parts, weights))
 
 
-def matmuls(x: jax.Array, parts: Sequence[Matmul], weights: Sequence[Weight]) -> list[jax.Array]:
-    results = []
-    for first in range(0, len(parts), MOST_TERMS):
-        own = slice(first, first + MOST_TERMS)
-        results += _call("matmuls", x, parts[own], weights[own], range(len(parts[own])))
+def side_by_side(parts: Sequence[Matmul], x: jax.Array, *weights: Weight) -> list[jax.Array]:
+    stored, results = _in_fp8(parts, x, weights), []
+    for first in range(0, len(stored), MOST_TERMS):
+        own = stored[first : first + MOST_TERMS]
+        results += _call("matmuls", parts[0].recipe, x, own, widths=[w.shape[0] for w in own])
     return results
 
 
-def swiglu(x: jax.Array, parts: Sequence[Matmul], weights: Sequence[Weight]) -> list[jax.Array]:
-    y, _hidden = _call("swiglu", x, parts, weights, like=[2, 0])
+def gated(parts: Sequence[Matmul], x: jax.Array, *weights: Weight) -> list[jax.Array]:
+    gate, _, down = stored = _in_fp8(parts, x, weights)
+    y, _hidden = _call("swiglu", parts[0].recipe, x, stored, widths=[down.shape[0], gate.shape[0]])
     return [y]
 
 
+def _in_fp8(parts: Sequence[Matmul], x: jax.Array, weights: Sequence[Weight]) -> list[Quantized]:
+    """Each weight as `[N, K]`."""
+    pairs = zip(parts, weights, strict=True)
+    return [part.prepare_w(Operand(x, None), w, for_dx=False)[0].q for part, w in pairs]
+
+
 def _call(
-    name: str, x: jax.Array, parts: Sequence[Matmul], weights: Sequence[Weight], like: Sequence[int]
+    name: str, recipe: Recipe, x: jax.Array, weights: Sequence[Quantized], widths: Sequence[int]
 ) -> list[jax.Array]:
-    """Its results are as wide as those of the parts in `like`."""
-    recipe, tokens = parts[0].recipe, x.reshape(1, -1, x.shape[-1])
-    stored = [
-        part.prepare_w(Operand(x, None), w, for_dx=False)[0].q
-        for part, w in zip(parts, weights, strict=True)
-    ]
-    types = [jax.ShapeDtypeStruct((*tokens.shape[:2], stored[i].shape[0]), BF16) for i in like]
+    tokens = x.reshape(1, -1, x.shape[-1])
+    types = [jax.ShapeDtypeStruct((*tokens.shape[:2], n), BF16) for n in widths]
     results = jax.ffi.ffi_call(f"jaxbf16_few_tokens_{name}", types)(
         tokens,
-        *(array[None] for array in jax.tree.leaves(stored)),
+        *(array[None] for array in jax.tree.leaves(weights)),
         power_of_two=recipe.power_of_two,
         batch_invariant=recipe.batch_invariant,
     )
-    return [y.reshape(*x.shape[:-1], -1) for y in results]
+    # As for any `Gemm`, the barrier keeps XLA from repeating the call in a scan.
+    return [y.reshape(*x.shape[:-1], -1) for y in lax.optimization_barrier(results)]

@@ -205,7 +205,7 @@ def _lower(
     backend, platforms = layer.recipe.backend, ctx.platforms or ctx.module_context.platforms
     # An exported program's callers name every custom call that they allow.
     on_one_gpu = [*platforms] == ["cuda"] and not (spans_devices(ctx) or is_for_export(ctx))
-    call = on_one_gpu and layer.one_call(*structure.unflatten(ctx.avals_in))
+    call = layer.one_call(*structure.unflatten(ctx.avals_in)) if on_one_gpu else None
     if call and backend in ("auto", "cuda") and kernels_serve(layer.name, backend, "cuda"):
         whole = functools.partial(_pruned, lambda *own: call(*structure.unflatten(own)))
         return lower_whole(ctx, whole, leaves)

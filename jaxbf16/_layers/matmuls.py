@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -23,7 +23,7 @@ from jaxbf16._ops.gemm.folded import folded
 from jaxbf16._ops.gemm.summed import MOST_TERMS, SummedGemm
 from jaxbf16._ops.gemm.summed_once import SummedOnce
 from jaxbf16._ops.op import Gemm, Output, weights_scope
-from jaxbf16._sharding.specs import is_partitioned, mesh_of
+from jaxbf16._sharding.specs import is_partitioned, mesh_of, varying_axes
 
 
 def matmuls(
@@ -50,9 +50,18 @@ def matmuls(
         raise TypeError("matmuls: needs at least one weight after x, got none")
     checked = [check_matrix(f"matmuls: weight {i}", w, x) for i, w in enumerate(weights)]
     check_recipe("matmuls", recipe)
-    layer = Matmuls.of([Matmul(recipe, Output(x.dtype))] * len(checked))
-    results = layer(x[None] if x.ndim == 1 else x, *checked)
-    return tuple(y[0] if x.ndim == 1 else y for y in results)
+
+    # In a `shard_map`, each result of a layer varies over the mesh axes of all its operands.
+    alike: dict[frozenset[Hashable], dict[int, Weight]] = {}
+    for i, w in enumerate(checked):
+        axes = frozenset[Hashable]().union(*map(varying_axes, jax.tree.leaves((x, w))))
+        alike.setdefault(axes, {})[i] = w
+    results: dict[int, jax.Array] = {}
+    for group in alike.values():
+        layer = Matmuls.of([Matmul(recipe, Output(x.dtype))] * len(group))
+        found = layer(x[None] if x.ndim == 1 else x, *group.values())
+        results.update(zip(group, found, strict=True))
+    return tuple(results[i][0] if x.ndim == 1 else results[i] for i in sorted(results))
 
 
 class SharedResiduals(NamedTuple):
@@ -105,7 +114,7 @@ class Matmuls(Layer):
     def one_call(self, x: Shaped, *weights: Weight) -> Callable[..., list[jax.Array]] | None:
         if not few_tokens.serves(x, self.parts, weights):
             return None
-        return lambda x, *weights: few_tokens.matmuls(x, self.parts, weights)
+        return functools.partial(few_tokens.side_by_side, self.parts)
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, *weights: Weight

@@ -175,10 +175,15 @@ class RaggedDot(Layer):
         return op.apply(sizes, x.shape[-2], x)
 
     def _gemm(
-        self, x: Quantized, w: GemmWeight, sizes: jax.Array, output: Output, invariant: bool = False
+        self,
+        x: Quantized,
+        w: GemmWeight,
+        sizes: jax.Array,
+        output: Output,
+        batch_invariant: bool = False,
     ) -> jax.Array:
         ndim = len(x.shape) - len(w.q.shape) + 1
         op = GroupedGemm(
-            self.recipe.backend, output, w.dtype, w.swapped, invariant, example_ndim=ndim
+            self.recipe.backend, output, w.dtype, w.swapped, batch_invariant, example_ndim=ndim
         )
         return op.over(sizes, x.shape[-2], *jax.tree.leaves((x, w)))[0]

@@ -53,10 +53,9 @@ class Recipe:
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"Recipe: {name} must be one of {allowed}, got {value!r}")
         check_backend("Recipe", self.backend, Fp8Gemm.native_backends)
-        if (
-            check_bool("Recipe: batch_invariant", self.batch_invariant)
-            and self.backend == "cublaslt"
-        ):
+        invariant = check_bool("Recipe: batch_invariant", self.batch_invariant)
+        object.__setattr__(self, "batch_invariant", invariant)
+        if invariant and self.backend == "cublaslt":
             raise ValueError(
                 "Recipe: batch_invariant needs the 'auto', 'cuda' or 'xla' back end, got "
                 "'cublaslt', which may order its sums by the number of tokens"

@@ -1,6 +1,7 @@
 """`swiglu`: a gated feed-forward layer, whose hidden activation is only ever stored in FP8."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -113,7 +114,7 @@ class Swiglu(Layer):
         parts = [*self._first_two(x.dtype).parts, self._down]
         if not few_tokens.serves(x, parts, weights):
             return None
-        return lambda x, *weights: few_tokens.swiglu(x, parts, weights)
+        return functools.partial(few_tokens.gated, parts)
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w_gate: Weight, w_up: Weight, w_down: Weight
@@ -122,7 +123,7 @@ class Swiglu(Layer):
         for_dh = for_dx or for_gate or for_up
         keeps_hidden = for_down and not for_dh
         shared = first_two.parts[0].prepare_x(x, w_gate, for_gate or for_up)
-        # On the other way, XLA may compute the sigmoid, and round it otherwise than our kernels.
+        # `_prepare_hidden` may leave the sigmoid to XLA, whose last bits are not our kernels'.
         if self.recipe.batch_invariant or (
             isinstance(shared.for_weight, Quantized) and not keeps_hidden
         ):

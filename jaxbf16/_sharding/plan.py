@@ -40,8 +40,8 @@ class Signature(NamedTuple):
         stationary: With `sums_itself`, a label whose shards never travel, whatever their size. The
             plan then says how each result is summed.
         terms: The contracted labels of each term of a sum. Different terms may share mesh axes.
-        whole: Labels that are never sharded, so that no sum depends on the plan. If there are any,
-            the only contracted label that may be sharded is the `stationary` one.
+        batch_invariant: No bit may depend on the plan. So no block is cut, and of the labels that
+            the first result lacks, only the `stationary` one is sharded.
     """
 
     operands: Sequence[Labels]
@@ -54,7 +54,7 @@ class Signature(NamedTuple):
     stationary: str | None = None
     may_cut: Sequence[str] = ()
     terms: Sequence[Sequence[str]] = ()
-    whole: Sequence[str] = ()
+    batch_invariant: bool = False
 
 
 class Tensor(NamedTuple):
@@ -145,8 +145,8 @@ class Planner:
                     self.sizes[label] = max(size, self.sizes.get(label, 0))
         kept = {label for tensor in self.results for label in tensor.labels}
         self.contracted = [label for label in self.sizes if label not in kept]
-        summed = set(self.contracted) - {signature.stationary}
-        self._whole = summed.union(signature.whole) if signature.whole else set()
+        summed = self.sizes.keys() - {*self.results[0].labels, signature.stationary}
+        self._whole = summed if signature.batch_invariant else set()
         self._leading = len(self.operands) - signature.indices
         self.chosen: dict[str | None, MeshAxes] = {}
         self._refused: set[tuple[str, Hashable]] = set()
@@ -297,6 +297,7 @@ class Planner:
 
     def _unit(self, label: str) -> int:
         may_cut = label in self.signature.may_cut and len(self._lengths(label)) == 1
+        may_cut &= not self.signature.batch_invariant
         return BLOCK if label in self.signature.blocked and not may_cut else 1
 
     def _cut(self, label: str | None, axes: MeshAxes) -> Cut | None:

@@ -44,15 +44,11 @@ def gather(x: jax.Array, axes: MeshAxes, axis: int, to: To) -> jax.Array:
     return _send(lambda bits: lax.all_gather(bits, axes, axis=axis, tiled=True, to=to), x)
 
 
-def sum_along(x: jax.Array, axis: int, in_order: bool) -> jax.Array:
-    """Unless it is `in_order`, XLA chooses the order of the terms by the shape."""
-    if not (in_order and x.shape[axis]):
-        return x.sum(axis)
-    return functools.reduce(jnp.add, jnp.unstack(x, axis=axis))
-
-
 def safe_scatter(x: jax.Array, scattered: Spec, in_order: bool = False) -> jax.Array:
-    """This device's piece of the sum over all the mesh axes in `scattered`, in float32."""
+    """This device's piece of the sum over all the mesh axes in `scattered`, in float32.
+
+    Unless it is `in_order`, XLA chooses the order of the terms by the shape.
+    """
     counts = [mapped_count(axes) for axes in scattered]
     piece = [size // count for size, count in zip(x.shape, counts, strict=True)]
     pieces = x.reshape([n for pair in zip(counts, piece, strict=True) for n in pair])
@@ -60,7 +56,8 @@ def safe_scatter(x: jax.Array, scattered: Spec, in_order: bool = False) -> jax.A
     everyone = sum(scattered, ())
     pieces = pieces.reshape(math.prod(counts), *piece)
     parts = _send(lambda bits: lax.all_to_all(bits, everyone, 0, 0, tiled=True), pieces)
-    return sum_along(parts.astype(jnp.float32), 0, in_order)
+    wide = parts.astype(jnp.float32)
+    return functools.reduce(jnp.add, wide) if in_order else wide.sum(axis=0)
 
 
 def safe_sum(x: jax.Array, axes: MeshAxes, divisor: int = 1, in_order: bool = False) -> jax.Array:

@@ -102,15 +102,15 @@ def experts_layer(of_tokens, weights, **options):
     return moe(of_tokens[0], *weights, *of_tokens[1:], **options)
 
 
-def experts_case(rng, tokens, dtype, width=256, hidden=128):
-    case = mixtures.random_case(rng, tokens, 8, 5, width, hidden, dtype, F32)
+def experts_case(rng, tokens, dtype):
+    case = mixtures.random_case(rng, tokens, 8, 3, 128, 128, dtype, F32)
     return mixtures.gaussian(rng, case)
 
 
 @pytest.mark.parametrize("dtype", [F32, pytest.param(BF16, marks=pytest.mark.gpu)])
 def test_moe(dtype, recipe, rng):
     case = experts_case(rng, max(COUNTS[recipe.backend]), dtype)
-    case.experts[-1, 1] = -1
+    case.experts[-2, 1] = -1
     layer = functools.partial(experts_layer, recipe=recipe)
     y = check_invariance(layer, (case.x, case.experts, case.weights), list(case[1:4]), recipe)
     assert_close(y, mixtures.expected_passes(case, recipe)[0], mixtures.BOUND)
@@ -170,7 +170,7 @@ def test_a_contracted_axis_is_gathered_with_a_warning_even_if_it_is_one_of_sever
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("is_manual", [False, True])
 def test_under_expert_parallelism_the_devices_add_in_one_order(is_manual, rng):
-    case = experts_case(rng, 64, F32, width=128)
+    case = experts_case(rng, 64, F32)
     layer = functools.partial(experts_layer, recipe=INVARIANT, axis_name=AB if is_manual else None)
     if is_manual:
         layer = jax.shard_map(layer, mesh=make_mesh(), in_specs=P(AB), out_specs=P(AB))
@@ -208,6 +208,10 @@ def test_no_plan_splits_k_or_multiplies_the_scales_in_tf32():
         _, columns, column_scales, _, _, splits, _ = plan
         kinds[invariant].add("split" if splits > 1 else "tf32" * (column_scales and columns > 128))
     assert kinds == {False: {"", "split", "tf32"}, True: {""}}
+
+
+def test_the_flag_may_be_a_numpy_bool():
+    assert Recipe(batch_invariant=np.True_).batch_invariant is True
 
 
 def test_what_cannot_be_invariant_says_so():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import reference
 from jax import P
-from meshes import AUTO, EXPLICIT, run_sharded
+from meshes import AUTO, EXPLICIT, make_mesh, run_sharded
 from programs import custom_calls, lowered_for_cuda
 from reference import BF16, F32, TILE, assert_close, varied
 
@@ -51,6 +51,15 @@ def test_in_tensor_parallelism(types, rng):
     of_weights, of_results = [P(None, "b")] * 2, (P("a", "b"),) * 2
     specs = (P("a"), of_weights, of_results), (of_results, P("a"), of_weights)
     check(run_sharded(passes, args, *specs, types)[0], *args)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_in_a_shard_map_a_replicated_weight_gives_a_replicated_result(rng):
+    x, weights, dys = operands(rng, 8, 128, (512, 128, 512))
+    specs = P(None, "b"), P(), P(None, "b")
+    layer = jax.shard_map(matmuls, mesh=make_mesh(), in_specs=(P(), *specs), out_specs=specs)
+    for y, w, dy in zip(jax.jit(layer)(x, *weights), weights, dys, strict=True):
+        assert_close(y, reference.linear(x, w, dy, Recipe())[0])
 
 
 def test_x_is_quantized_once():

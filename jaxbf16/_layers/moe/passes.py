@@ -182,7 +182,7 @@ class ForwardPass(Pass):
         return Forward(*prefix), [self._tokens, *self._of_kept[: self.kept_fields]]
 
     def signature(self) -> Signature:
-        return super().signature()._replace(whole="h" * self.recipe.batch_invariant)
+        return super().signature()._replace(batch_invariant=self.recipe.batch_invariant)
 
     def summed(self, plan: Plan, part: jax.Array) -> jax.Array:
         if self.recipe.batch_invariant and plan.reduced:

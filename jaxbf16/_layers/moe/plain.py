@@ -24,7 +24,6 @@ from jaxbf16._ops.quantize import Quantize
 from jaxbf16._ops.quantize_swiglu import swiglu_terms
 from jaxbf16._ops.totals import Totals
 from jaxbf16._sharding.cuts import Cuts
-from jaxbf16._sharding.sums import sum_along
 
 Rows = Quantized | jax.Array  # It is in FP8, unless the recipe has its product in bf16.
 
@@ -131,7 +130,12 @@ class PlainExperts:
         terms = self._by_choice(lax.optimization_barrier(rows)).astype(F32)
         terms = terms if weights is None else terms * weights[..., None]
         terms = jnp.where(self.valid[..., None], terms, 0)
-        return sum_along(terms, 1, self.recipe.batch_invariant).astype(self.dtype)
+        if not self.recipe.batch_invariant:
+            return terms.sum(1).astype(self.dtype)
+        # Without a loop, the shape decides which of the products are fused with their additions.
+        zeros = jnp.zeros(terms.shape[::2], F32)
+        total, _ = lax.scan(lambda total, term: (total + term, None), zeros, terms.swapaxes(0, 1))
+        return total.astype(self.dtype)
 
     def _quantize(self, name: str, like: Quantize, x: jax.Array) -> Quantized:
         if self.cuts and like.row_major:
@@ -153,15 +157,15 @@ class PlainExperts:
 
     def _project(self, x: Rows, w: GemmWeight) -> jax.Array:
         """A product of the forward pass."""
-        return self._multiply(x, w, self.dtype, self.recipe.batch_invariant)
+        return self._multiply(x, w, self.dtype, batch_invariant=self.recipe.batch_invariant)
 
     def _multiply(
-        self, x: Rows, w: GemmWeight | jax.Array | None, dtype: DType, invariant: bool = False
+        self, x: Rows, w: GemmWeight | jax.Array | None, dtype: DType, batch_invariant: bool = False
     ) -> jax.Array:
         op: GroupedGemm | GroupedBf16Gemm = GroupedBf16Gemm("xla", Output(dtype), example_ndim=0)
         if isinstance(w, GemmWeight):
             op = GroupedGemm(
-                self.recipe.backend, op.output, w.dtype, w.swapped, invariant, example_ndim=0
+                self.recipe.backend, op.output, w.dtype, w.swapped, batch_invariant, example_ndim=0
             )
         return op(*jax.tree.leaves((x, w)), self.sizes, self.numbers)[0]
 

@@ -133,11 +133,7 @@ class BlockwiseGemm(Gemm):
 def _ours_is_faster(stacked: Problem) -> bool:
     """Whether our kernel beats cuBLASLt. docs/gemm.md sets out this rule of "auto"."""
     a, b, epilogue = stacked.a, stacked.b, stacked.epilogue
-    if (
-        stacked.batch_invariant
-        or is_symbolic(*a.shape, *b.shape)
-        or not cublaslt.takes_as_it_is(stacked)
-    ):
+    if is_symbolic(*a.shape, *b.shape) or not cublaslt.takes_as_it_is(stacked):
         return True
     m, n = a.shape[1], b.shape[1]
     if min(m, n) <= FEW_ROWS and TILE in (a.block, b.block):

@@ -38,7 +38,8 @@ def quantize_and_multiply(
 
 
 def _target(kind: str, batch_invariant: bool) -> str:
-    return f"jaxbf16_fp8_gemm_{kind}" + "_invariant" * batch_invariant
+    """A new attribute on the old targets would break the programs that have been exported."""
+    return f"jaxbf16_fp8_gemm_{kind}" + ("_invariant" if batch_invariant else "")
 
 
 def check_sizes(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> None:

@@ -43,11 +43,12 @@ class WeightGemm(BlockwiseGemm):
     def signature(self) -> Signature:
         tokens, w = numbered("token", range(self.token_ndim)), "kn" if self.swapped else "nk"
         x = [[*tokens, "k"]] * (1 if self.quantizer else 2)
-        signature = Signature([*x, w, w], [[*tokens, "n"]], blocked="kn")
-        return (
-            signature._replace(whole="k")
-            if self.batch_invariant
-            else signature._replace(may_cut="kn")
+        return Signature(
+            [*x, w, w],
+            [[*tokens, "n"]],
+            blocked="kn",
+            may_cut="kn",
+            batch_invariant=self.batch_invariant,
         )
 
     def results(self, *operands: Shaped) -> list[Result]:
@@ -99,7 +100,7 @@ class WeightGemm(BlockwiseGemm):
 
     def fastest(self, *operands: Shaped) -> Backend:
         is_one_call = self.quantizer and self._few_tokens(operands)
-        return "cuda" if is_one_call else super().fastest(*operands)
+        return "cuda" if is_one_call or self.batch_invariant else super().fastest(*operands)
 
     def _few_tokens(self, operands: Sequence[Shaped]) -> int | None:
         """How many tokens meet each matrix of w, if the GEMM's own call can quantize them."""

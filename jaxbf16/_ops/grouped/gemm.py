@@ -48,11 +48,7 @@ class GroupedGemm(GroupedOp, Gemm):
     def signature(self) -> Signature:
         tokens, w = self.tokens(), [None, *("kn" if self.swapped else "nk")]
         signature = self.labelled(tokens, [[*tokens, "k"]] * 2 + [w] * 2, [[*tokens, "n"]], "kn")
-        return (
-            signature._replace(whole="k")
-            if self.batch_invariant
-            else signature._replace(may_cut="kn")
-        )
+        return signature._replace(may_cut="kn", batch_invariant=self.batch_invariant)
 
     def results(self, *operands: Shaped) -> list[Result]:
         batch, n = self.batch_shape(operands), operands[2].shape[-1 if self.swapped else -2]
