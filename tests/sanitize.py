@@ -84,7 +84,9 @@ def run_experts(rng):
         mixtures.check(results, mixtures.expected_passes(case, recipe))
     for tokens in (slice(1), slice(None)):
         experts = np.int32([[2, -1, 6, 2]]).repeat(len(case.x[tokens]), 0)
-        jax.jit(moe)(case.x[tokens], *case[1:4], experts, case.weights[tokens]).block_until_ready()
+        for recipe in (Recipe(), Recipe(batch_invariant=True)):
+            layer = jax.jit(functools.partial(moe, recipe=recipe))
+            layer(case.x[tokens], *case[1:4], experts, case.weights[tokens]).block_until_ready()
 
 
 def run_few_tokens(rng):

@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
     handlers["jaxbf16_measure"] = capsule(Jaxbf16Measure);
     handlers["jaxbf16_moe_combine"] = capsule(Jaxbf16MoeCombine);
     handlers["jaxbf16_moe_few_tokens"] = capsule(Jaxbf16MoeFewTokens);
+    handlers["jaxbf16_moe_few_tokens_invariant"] = capsule(Jaxbf16MoeFewTokensInvariant);
     handlers["jaxbf16_moe_gradient_gemm"] = capsule(Jaxbf16MoeGradientGemm);
     handlers["jaxbf16_moe_requantize"] = capsule(Jaxbf16MoeRequantize);
     handlers["jaxbf16_moe_sort"] = capsule(Jaxbf16MoeSort);

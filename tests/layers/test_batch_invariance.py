@@ -116,6 +116,28 @@ def test_moe(dtype, recipe, rng):
     assert_close(y, mixtures.expected_passes(case, recipe)[0], mixtures.BOUND)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_few_choices_get_the_bits_of_sorted_rows(tokens, rng):
+    """With seven tokens, each CTA takes several tiles, and skips those of invalid choices."""
+    case = mixtures.gaussian(rng, mixtures.random_case(rng, 100, 64, 4, 1280, 384))
+    case.experts[0, 1:], case.experts[3] = [-1, 64, case.experts[0, 0]], -(2**31)
+    case.weights[0, 1:3] = np.nan
+    run = jax.jit(functools.partial(experts_layer, recipe=INVARIANT))
+    of_tokens, weights = (case.x, case.experts, case.weights), list(map(stored, case[1:4]))
+    few = run([a[:tokens] for a in of_tokens], weights)
+    assert_same_bits(few, run(of_tokens, weights)[:tokens])
+    expected = mixtures.expected_passes(case, INVARIANT)[0]
+    assert_close(few, expected[:tokens], mixtures.BOUND)
+
+
+def test_on_a_gpu_few_choices_are_not_sorted(rng):
+    case = experts_case(rng, 1, BF16)
+    layer = functools.partial(experts_layer, recipe=INVARIANT)
+    text = lowered_for_cuda(layer, (case.x, case.experts, case.weights), case[1:4])
+    assert re.findall(r"@jaxbf16_moe_(\w+)", text) == ["few_tokens_invariant", "combine"]
+
+
 def test_an_unmodified_function_under_autocast(recipe, rng):
     def mlp(weights, x):
         return (jax.nn.silu(x @ weights[0]) * (x @ weights[1])) @ weights[2]

@@ -147,9 +147,7 @@ class Moe(Layer):
             for_gemms(w, recipe, transposed=False, may_be_gathered=on_mesh, for_dx=needed)
             for w, needed in zip(matrices, (for_dx, for_dx, any(perturbed)), strict=True)
         )
-        # The kernels for few tokens add in an order of their own.
-        must_sort = any(perturbed) or self.axes or recipe.batch_invariant
-        is_few = not must_sort and _are_few(experts.shape[len(batch) :], count)
+        is_few = not (any(perturbed) or self.axes) and _are_few(experts.shape[len(batch) :], count)
         rows = x if is_few else in_fp8(x, recipe)
         inputs = Inputs(self._from_all(rows, len(batch)), gate, up)
         experts, weights = self._from_all((experts, weights), len(batch))

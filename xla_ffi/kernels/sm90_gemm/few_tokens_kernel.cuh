@@ -8,6 +8,7 @@
 
 #include "kernels/common/activations.cuh"
 #include "kernels/sm90_gemm/kernel.cuh"
+#include "kernels/sm90_gemm/tile_scheduler_few_tokens.cuh"
 
 namespace jaxbf16::gemm {
 
@@ -20,7 +21,7 @@ struct FewTokensConfig : KernelConfig<kTile, DType::kE4M3, DType::kE4M3, Epilogu
   static constexpr bool kInputMayBePending = true;
 };
 
-// A weight [n, K] in 128x128 blocks, and its result [tokens, n].
+// A stack of weights [n, K] in 128x128 blocks, and one of results [tokens, n].
 struct WeightAndResult {
   const uint8_t* values;
   const float* scales;
@@ -30,7 +31,7 @@ struct WeightAndResult {
 
 // What the next launch reads first: the start of each split of K, in each row of its weight.
 struct NextWeight {
-  const uint8_t* values = nullptr;
+  const uint8_t* values;
   uint32_t rows, k, splits, split_bytes;
   uint32_t bytes;  // For one split of one row.
 
@@ -45,14 +46,19 @@ struct NextWeight {
 };
 
 struct FewTokensParams {
-  DenseTileScheduler scheduler;  // It sees one weight, in which each of `weights` has whole slices.
   QuantizeParams quantize;
-  bool gated;         // The slices of the two weights take turns, and the result is their SwiGLU.
-  bool x_is_pending;  // The previous launch is still writing it.
+  bool gated;          // The slices of the two weights take turns, and the result is their SwiGLU.
+  bool x_is_pending;   // The previous launch is still writing it.
+  bool has_dependent;  // The next launch overlaps this one.
   int count, k_blocks;
   WeightAndResult weights[kMaxTerms];
   NextWeight next;
   OperandMaps maps[kMaxTerms];
+};
+
+template <typename Scheduler>
+struct ScheduledParams : FewTokensParams {
+  Scheduler scheduler;
 };
 
 // The 64 rows of one consumer. Those past the weight's end stay stale in smem, and are dropped.
@@ -61,9 +67,9 @@ struct Slice {
 };
 
 template <typename C>
-__device__ Slice SliceOf(const FewTokensParams& params, const WorkTile& work, int consumer) {
-  if (C::kConsumers == 2 && params.gated) return {consumer, int(work.index) * kWgmmaM};
-  Slice slice{0, int(work.index * C::kConsumers + consumer) * kWgmmaM};
+__device__ Slice SliceOf(const FewTokensParams& params, int tile, int consumer) {
+  if (C::kConsumers == 2 && params.gated) return {consumer, tile * kWgmmaM};
+  Slice slice{0, (tile * C::kConsumers + consumer) * kWgmmaM};
   for (; slice.weight + 1 < params.count; ++slice.weight) {
     const int rows = (params.weights[slice.weight].n + kWgmmaM - 1) / kWgmmaM * kWgmmaM;
     if (slice.first_row < rows) break;
@@ -74,41 +80,46 @@ __device__ Slice SliceOf(const FewTokensParams& params, const WorkTile& work, in
 
 // The loader needs most of a microsecond to start. Meanwhile the consumers prefetch into L2 the
 // first blocks of their first slice.
-template <typename C>
-__device__ void PrefetchFirstBlocks(const FewTokensParams& params, int consumer) {
+template <typename C, typename Scheduler>
+__device__ void PrefetchFirstBlocks(const ScheduledParams<Scheduler>& params, int consumer) {
   constexpr int kBlocksPerThread = 2, kThreadsPerRow = kWarpgroup / kWgmmaM;
   const WorkTile work = params.scheduler.FirstWorkTile();
-  const Slice slice = SliceOf<C>(params, work, consumer);
+  const Matrices at = params.scheduler.MatricesOf(work);
+  if (at.of_weight < 0) return;
+  const Slice slice = SliceOf<C>(params, at.tile, consumer);
   const WeightAndResult& w = params.weights[slice.weight];
   const int thread = threadIdx.x % kWarpgroup, row = slice.first_row + thread / kThreadsPerRow;
 #pragma unroll
   for (int i = 0; i < kBlocksPerThread; ++i) {
     const int k = work.k_begin + i * kThreadsPerRow + thread % kThreadsPerRow;
     if (row < w.n && k < work.k_end) {
-      PrefetchLine(w.values + int64_t{row} * params.quantize.k + k * kBlock);
+      PrefetchLine(w.values + (int64_t{at.of_weight} * w.n + row) * params.quantize.k + k * kBlock);
     }
   }
 }
 
-template <typename C>
-__device__ void LoadWeights(SharedStorage<C>& smem, const FewTokensParams& params) {
+template <typename C, typename Scheduler>
+__device__ void LoadWeights(SharedStorage<C>& smem, const ScheduledParams<Scheduler>& params) {
   constexpr int kSliceBytes = kWgmmaM * kBlock;
   PipelineState<C> state;
   params.scheduler.ForEachWorkTile([&](const WorkTile& work) {
     // A slice lies within one row of blocks, so all its rows have the same scale.
+    const Matrices at = params.scheduler.MatricesOf(work);
     int first_rows[C::kConsumers];
     const CUtensorMap* maps[C::kConsumers];
     const float* scales[C::kConsumers];
     uint32_t bytes = 0;
 #pragma unroll
     for (int i = 0; i < C::kConsumers; ++i) {
-      const auto [weight, first_row] = SliceOf<C>(params, work, i);
+      const auto [weight, first_row] = SliceOf<C>(params, at.tile, i);
       const WeightAndResult& w = params.weights[weight];
       const OperandMaps& own = params.maps[weight];
       const int rows = max(0, min(w.n - first_row, kWgmmaM));
       first_rows[i] = first_row, bytes += rows * kBlock;
       maps[i] = rows == kWgmmaM ? &own.whole : rows ? &own.partial : nullptr;
-      scales[i] = w.scales + int64_t{min(first_row, w.n - 1) / kBlock} * params.k_blocks;
+      const int64_t row_of_blocks =
+          at.of_weight * CeilDiv(w.n, kBlock) + min(first_row, w.n - 1) / kBlock;
+      scales[i] = w.scales + row_of_blocks * params.k_blocks;
     }
 
 #pragma unroll 1
@@ -120,7 +131,7 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const FewTokensParams& param
 #pragma unroll
         for (int i = 0; i < C::kConsumers; ++i) {
           if (!maps[i]) continue;
-          const int32_t coords[] = {k * kBlock, first_rows[i], 0};
+          const int32_t coords[] = {k * kBlock, first_rows[i], at.of_weight};
           ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
                                     smem.stages[state.stage].a + i * kSliceBytes, maps[i], coords,
                                     &full);
@@ -135,7 +146,7 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const FewTokensParams& param
   });
 
   // These queue behind the last loads, and so keep the memory busy while this launch ends.
-  if (params.next.values) params.next.Prefetch();
+  params.next.Prefetch();
   CpAsyncWaitAll();
 }
 
@@ -162,21 +173,23 @@ __device__ void ApplySwiglu(SharedStorage<C>& smem, int consumer, Pairs<C>& pair
 }
 
 template <typename C>
-__device__ void StorePairs(const FewTokensParams& params, Slice slice, const Pairs<C>& pairs) {
+__device__ void StorePairs(const FewTokensParams& params, Matrices at, int consumer,
+                           const Pairs<C>& pairs) {
+  const Slice slice = SliceOf<C>(params, at.tile, consumer);
   const WeightAndResult& w = params.weights[slice.weight];
   const int upper_row = slice.first_row + threadIdx.x % kWarpgroup / kWarp * 16 + Lane() / 4;
 #pragma unroll
   for (int i = 0; i < C::kTileN / 4; ++i) {
     const int row = upper_row + i % 2 * 8, token = i / 2 * 8 + Lane() % 4 * 2;
-    __nv_bfloat16* to = w.out + int64_t{token} * w.n + row;
+    __nv_bfloat16* to = w.out + (int64_t{at.of_result} * params.quantize.rows + token) * w.n + row;
     if (row < w.n && token < params.quantize.rows) to[0] = pairs[i].x;
     if (row < w.n && token + 1 < params.quantize.rows) to[w.n] = pairs[i].y;
   }
 }
 
-template <typename C>
+template <typename C, typename Scheduler>
 __global__ void __launch_bounds__(C::kThreads, 1)
-    FewTokensKernel(const __grid_constant__ FewTokensParams params) {
+    FewTokensKernel(const __grid_constant__ ScheduledParams<Scheduler> params) {
   static_assert(sizeof(SharedStorage<C>) <= kMaxSmemBytes);
   extern __shared__ __align__(1024) uint8_t smem_bytes[];  // The swizzle repeats every 1024 bytes.
   auto& smem = *reinterpret_cast<SharedStorage<C>*>(smem_bytes);
@@ -184,7 +197,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   const bool split_k = gridDim.x > 1;
 
   // The next launch may start on any SM that is free, and waits only for its x.
-  if (params.next.values) cudaTriggerProgrammaticLaunchCompletion();
+  if (params.has_dependent) cudaTriggerProgrammaticLaunchCompletion();
 
   // Initialize the mbarriers and prefetch the tensor maps, as `GemmKernel` does.
   if (warp < C::kLoaderWarp) {
@@ -220,7 +233,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
         ApplySwiglu(smem, consumer, pairs);
         if (consumer == 1) return;
       }
-      StorePairs<C>(params, SliceOf<C>(params, work, consumer), pairs);
+      StorePairs<C>(params, params.scheduler.MatricesOf(work), consumer, pairs);
     });
   }
 }

@@ -107,6 +107,13 @@ struct ExpertProducts {
   }
 };
 
+// Which of `count` experts each choice takes. One outside that range is skipped.
+struct Routing {
+  const int32_t* experts;
+  int32_t count;
+  int32_t choices_per_row;  // So many in a run share a row of lhs.
+};
+
 // Each choice has a weight, and gets a term of that weight's gradient for each block of N.
 struct RoutingWeights {
   const float* values;
