@@ -162,7 +162,10 @@ def stacked(params: Params) -> Params:
     def stack(*parts: jax.Array) -> jax.Array:
         return jnp.stack(parts)
 
-    runs = [list(run) for _, run in itertools.groupby(params.layers, jax.tree.structure)]
+    def kind(layer: Layer) -> tuple[Any, ...]:
+        return jax.tree.structure(layer), [x.dtype for x in jax.tree.leaves(layer)]
+
+    runs = [list(run) for _, run in itertools.groupby(params.layers, kind)]
     # Popping frees each part once it is stacked, so the device never holds the model twice.
     stacks = [
         {name: jax.tree.map(stack, *(layer.pop(name) for layer in run)) for name in list(run[0])}

@@ -329,6 +329,15 @@ def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, rng, wr
     jax.tree.map(assert_same_bits, ours, stored)
 
 
+def test_layers_that_differ_in_their_fp8_dtype_are_scanned_apart(folder):
+    tensors, name = load_checkpoint(folder), "model.layers.{}.self_attn.o_proj.weight".format
+    for i, dtype in enumerate([jnp.float8_e4m3fn, jnp.float8_e5m2]):
+        tensors[name(i)] = quantize(tensors[name(i)], (128, 128), dtype=dtype)
+    stacks = stacked(to_params(tensors, architecture(folder), fp8=True)).layers
+    dtypes = [stack["self_attn.o_proj.weight"].values.dtype for stack in stacks]
+    assert dtypes == [jnp.float8_e4m3fn, jnp.float8_e5m2]
+
+
 def test_an_outlier_in_the_inputs_loses_nothing_to_fp8(rng):
     x = rng.normal(size=(32, 128)).astype(np.float32)
     x[:, 7] = rng.uniform(100, 1000, size=32)
