@@ -24,8 +24,9 @@ def _top_k(x: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     own, other = x[..., :, None], x[..., None, :]
     is_ahead = (other > own) | ((other == own) & (index[..., None, :] < index[..., :, None]))
     is_kth = jax.nn.one_hot(is_ahead.sum(axis=-1), k, dtype=bool, axis=-2)
-    top, indices = (jnp.where(is_kth, a[..., None, :], 0).sum(axis=-1) for a in (x, index))
-    return top, indices
+    top, indices = (jnp.where(is_kth, a[..., None, :], 0) for a in (x, index))
+    # A NaN shares the first place. A sum of indices could be out of range, which `moe` would skip.
+    return top.sum(axis=-1), indices.max(axis=-1)
 
 
 def wide_moe(

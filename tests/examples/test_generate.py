@@ -182,6 +182,16 @@ def test_the_router_takes_the_likeliest_and_the_first_of_equals(rng, normalized)
     )
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_nan_in_the_router_reaches_the_result(tmp_path, rng, fp8):
+    write_mixture(tmp_path, rng, num_experts_per_tok=1)
+    model = architecture(tmp_path)
+    layer = load_params(tmp_path, model, fp8=fp8).layers[1]
+    layer["mlp.gate.weight"] = layer["mlp.gate.weight"].at[7, 0].set(jnp.nan)
+    x = jnp.asarray(rng.normal(size=(1, 3, 192)), jnp.bfloat16)
+    assert np.isnan(f64(jax.jit(feed_forward, static_argnums=0)(model, layer, x))).all()
+
+
 @pytest.mark.parametrize("tokens", [1, 600])
 @pytest.mark.parametrize(("fp8", "bound"), [(False, 1e-5), (True, 0.06)])
 def test_a_layer_of_experts_against_numpy(tmp_path, rng, tokens, fp8, bound):
