@@ -57,8 +57,10 @@ def attend_to_past(
 
 
 def _has_cudnn(q: jax.Array) -> bool:
+    """Its attention in bf16 needs an NVIDIA GPU that is Ampere or newer."""
+    device = jax.devices()[0]
     fits = q.dtype == jnp.bfloat16 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 128
-    return fits and jax.default_backend() == "gpu"
+    return fits and "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
 
 
 def _write(cache: jax.Array, depth: Depth, start: int | jax.Array, new: jax.Array) -> jax.Array:

@@ -303,6 +303,23 @@ def test_bad_input_is_named(tmp_path, rng, settings, options, message, capsys):
     assert message in f"{stop.value} {capsys.readouterr().err}"
 
 
+@pytest.mark.parametrize(
+    ("kind", "capability", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", True),
+        ("NVIDIA B200", "10.0", True),
+        ("NVIDIA GeForce RTX 2080 Ti", "7.5", False),
+        ("AMD Instinct MI300X", "gfx942", False),
+    ],
+)
+def test_only_gpus_that_have_cudnn_s_attention_take_it(monkeypatch, kind, capability, expected):
+    q, device = jnp.zeros(64, jnp.bfloat16), SimpleNamespace(device_kind=kind)
+    device.compute_capability = capability
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    assert attention._has_cudnn(q) == expected
+
+
 @pytest.mark.parametrize("platform", ["any", pytest.param("cudnn", marks=pytest.mark.gpu)])
 def test_cudnn_s_form_of_attention_agrees_with_the_products(rng, monkeypatch, platform):
     def normal(*shape):
