@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import re
 import shutil
 import weakref
@@ -450,6 +451,15 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, rng, settings, messa
     write_llama(tmp_path, rng, **settings)
     with pytest.raises(SystemExit, match=message):
         example.main([str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_user_s_share_of_memory_is_the_only_one(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "0.5"})
+    monkeypatch.setattr(example, "run", lambda _: None)
+    monkeypatch.setattr(example, "parse_arguments", lambda _: None)
+    example.main([])
+    assert os.environ == {name: "0.5"}
 
 
 def test_no_tensor_is_ignored(tmp_path, rng):
