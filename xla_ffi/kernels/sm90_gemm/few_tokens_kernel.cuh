@@ -114,9 +114,11 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const ScheduledParams<Schedu
       const auto [weight, first_row] = SliceOf<C>(params, at.tile, i);
       const WeightAndResult& w = params.weights[weight];
       const OperandMaps& own = params.maps[weight];
-      const int rows = max(0, min(w.n - first_row, kWgmmaM));
-      first_rows[i] = first_row, bytes += rows * kBlock;
-      maps[i] = rows == kWgmmaM ? &own.whole : rows ? &own.partial : nullptr;
+      // The comparisons must not read the clamped count, for ptxas 13.0 merges them with it
+      // wrongly.
+      const int rows_left = w.n - first_row;
+      first_rows[i] = first_row, bytes += max(0, min(rows_left, kWgmmaM)) * kBlock;
+      maps[i] = rows_left >= kWgmmaM ? &own.whole : rows_left > 0 ? &own.partial : nullptr;
       const int64_t row_of_blocks =
           at.of_weight * CeilDiv(w.n, kBlock) + min(first_row, w.n - 1) / kBlock;
       scales[i] = w.scales + row_of_blocks * params.k_blocks;

@@ -37,7 +37,7 @@ class ChoiceScheduler {
 
   template <typename Visit>
   __device__ void ForEachWorkTile(Visit visit) const {
-    for (WorkTile work = FirstWorkTile(); work.index < count_; work.index += gridDim.y) {
+    for (WorkTile work = FirstWorkTile(); count_ > work.index; work.index += gridDim.y) {
       if (MatricesOf(work).of_weight >= 0) visit(work);
     }
   }
