@@ -46,7 +46,7 @@ def corrected_adamw(learning_rate: Any, **options: Any) -> optax.GradientTransfo
         """The bf16 parameters, and the state."""
         adam, *others = state
         leaves, rounded, kept = [*map(jax.tree.leaves, (masters, adam.mu, adam.nu))], [], []
-        for place, master, mu, nu in zip(places(leaves[0]), *leaves, strict=False):
+        for place, master, mu, nu in zip(places(leaves[0]), *leaves, strict=True):
             rounded.append(jax.lax.reduce_precision(master, 8, 7))
             correction = (master.view(jnp.int32) - rounded[-1].view(jnp.int32)).clip(max=2**15 - 1)
             moments = map(

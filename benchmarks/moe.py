@@ -73,17 +73,18 @@ def decoding(sizes: Sizes) -> Iterator[Case]:
     store = jax.jit(lambda w: jaxbf16.quantize(w.mT, TILE))
     layers = [list(map(store, drawn_weights(i, count, width, hidden))) for i in range(depth)]
 
-    def decode(x: jax.Array, layers: Any, routings: Any) -> list[jax.Array]:
+    def decode(recipe: jaxbf16.Recipe, x: jax.Array, layers: Any, routings: Any) -> list[jax.Array]:
         pairs = zip(itertools.cycle(layers), routings)
-        return [jaxbf16.moe(x, *(w.mT for w in stored), *own) for stored, own in pairs]
+        return [jaxbf16.moe(x, *(w.mT for w in ws), *own, recipe=recipe) for ws, own in pairs]
 
+    recipes = {"moe": jaxbf16.Recipe(), "batch invariant": jaxbf16.Recipe(batch_invariant=True)}
     as_wide = normal(0, (count, 2 * width, hidden))
     for tokens in (1, 8, 64):
         routings = [routing(i, tokens, count, CHOSEN) for i in range(calls)]
         read = sum(len(np.unique(experts)) for experts, _ in routings) * 3 * width * hidden
-        whole = jitted(
-            "moe", decode, [(normal(1, (tokens, width)), layers, routings)], read / calls
-        )
-        copy = jitted("copy", jnp.copy, [(as_wide,)], 2 * as_wide.nbytes)
-        contenders = [copy, dataclasses.replace(whole, runs=calls)]
+        inputs = [(normal(1, (tokens, width)), layers, routings)]
+        contenders = [jitted("copy", jnp.copy, [(as_wide,)], 2 * as_wide.nbytes)]
+        for name, recipe in recipes.items():
+            whole = jitted(name, functools.partial(decode, recipe), inputs, read / calls)
+            contenders.append(dataclasses.replace(whole, runs=calls))
         yield Case(label((tokens, width, hidden, count)), "TB/s", contenders)

@@ -54,7 +54,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     # A scanned model in bf16 needs more than JAX's usual share of an H100.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both names set.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     arguments = parse_arguments()
     title = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
     print(title)

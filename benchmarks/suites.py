@@ -11,12 +11,14 @@ import models
 import moe
 import sharded
 import steps
+import whole_decoding
 import whole_model
 from case import Case, Sizes
 
 SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "whole_model": whole_model.whole_model,
     "whole_model_adamw": whole_model.with_adamw,
+    "whole_decoding": whole_decoding.cases,
     "head": whole_model.head,
     "large_gemm": gemms.large,
     "small_gemm": gemms.small,

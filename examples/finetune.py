@@ -25,7 +25,7 @@ from finetuning.sequences import Sequences, cut_sequences
 from finetuning.trainer import Settings, Trainer
 from inference.architecture import read_architecture
 from inference.source import find_folder, read_settings, read_tokenizer
-from inference.weights import random_tensors, stacked, to_params
+from inference.weights import load_params, random_params, stacked
 from lm.paths import local_folder
 from lm.text import read_paths
 from tqdm import tqdm
@@ -135,6 +135,11 @@ def run(arguments: argparse.Namespace) -> None:
     text = read_text(arguments.text)
     source = find_folder(arguments.model, weights=not settings.random_weights)
     model = read_architecture(read_settings(source / "config.json"))
+    if model.mixture:
+        raise ValueError(
+            "config.json: model_type 'qwen3_moe' is not supported for fine-tuning, which has no "
+            "loss to keep its experts balanced"
+        )
     model.check_length(settings.seq_len)
     sequences = cut_sequences(text, read_tokenizer(source), settings.seq_len, settings.seed)
     if (largest := max(sequences.training.max(), sequences.held_out.max())) >= model.vocabulary:
@@ -142,12 +147,12 @@ def run(arguments: argparse.Namespace) -> None:
     passes = settings.steps * settings.batch / len(sequences.training)
     print(f"In {settings.steps} steps, {arguments.model} sees the text {passes:.2f} times")
 
-    tensors = (
-        random_tensors(model, settings.seed)
+    fp8 = settings.lora > 0 and settings.precision == "fp8"
+    params = (
+        random_params(model, settings.seed, fp8=fp8)
         if settings.random_weights
-        else jaxbf16.load_checkpoint(source)
+        else load_params(source, model, fp8=fp8)
     )
-    params = to_params(tensors, model, fp8=settings.lora > 0 and settings.precision == "fp8")
     params = stacked(params) if settings.scan else params
     if arguments.no_save:
         trainer = Trainer(model, params, settings, arguments.offload)
@@ -168,7 +173,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     # A 7B model needs more than JAX's usual share of an H100.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both names set.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     try:
         run(parse_arguments(argv))
     except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:

@@ -15,6 +15,7 @@ from jaxbf16._layers.dot_general import dot_general
 from jaxbf16._layers.einsum import einsum
 from jaxbf16._layers.layer import saveable
 from jaxbf16._layers.matmul import matmul
+from jaxbf16._layers.matmuls import matmuls
 from jaxbf16._layers.moe.layer import moe
 from jaxbf16._layers.ragged_dot import ragged_dot
 from jaxbf16._layers.recipe import Recipe
@@ -66,6 +67,7 @@ __all__ = [
     "linear_cross_entropy",
     "load_checkpoint",
     "matmul",
+    "matmuls",
     "moe",
     "monitor",
     "pmean",

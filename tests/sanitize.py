@@ -4,6 +4,7 @@ It needs a Hopper GPU, and a CUDA toolkit on PATH. It exits with 1 if a tool fin
 """
 
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ sys.path.append(str(Path(__file__).with_name("support")))
 import mixtures
 from reference import BF16, COLUMN, E4M3, E5M2, F16, F32, ROW, TILE, random_quantized
 
-from jaxbf16 import Recipe, fp8_gemm, moe
+from jaxbf16 import Recipe, fp8_gemm, matmuls, moe, swiglu
 from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.gemm.into_stack import IntoStack
 from jaxbf16._ops.gemm.softmax import SoftmaxGemm
@@ -83,11 +84,25 @@ def run_experts(rng):
         mixtures.check(results, mixtures.expected_passes(case, recipe))
     for tokens in (slice(1), slice(None)):
         experts = np.int32([[2, -1, 6, 2]]).repeat(len(case.x[tokens]), 0)
-        jax.jit(moe)(case.x[tokens], *case[1:4], experts, case.weights[tokens]).block_until_ready()
+        for recipe in (Recipe(), Recipe(batch_invariant=True)):
+            layer = jax.jit(functools.partial(moe, recipe=recipe))
+            layer(case.x[tokens], *case[1:4], experts, case.weights[tokens]).block_until_ready()
+
+
+def run_few_tokens(rng):
+    """Each tile, with split-K and with several tiles for a CTA. All sizes end in partial blocks."""
+    for m, (k, hidden) in itertools.product([3, 27], [(1168, 208), (144, 9008)]):
+        x = rng.standard_normal((m, k)).astype(BF16)
+        shapes = (hidden, k), (75, k), (75, hidden)
+        gate, other, down = (random_quantized(rng, shape, TILE) for shape in shapes)
+        for recipe in (Recipe(), Recipe(batch_invariant=True)):
+            jax.block_until_ready(matmuls(x, gate.mT, other.mT, recipe=recipe))
+            jax.block_until_ready(swiglu(x, gate.mT, gate.mT, down.mT, recipe=recipe))
 
 
 def run_kernels(tool):
     rng = np.random.default_rng(0)
+    run_few_tokens(rng)
     if tool != "initcheck":  # It does not see TMA's stores, which the next kernel of `moe` reads.
         run_experts(rng)
     for shape in SHAPES:

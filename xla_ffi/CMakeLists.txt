@@ -13,6 +13,7 @@ target_sources(_native PRIVATE
   handlers/bf16_gemm.cc
   handlers/expert_gemms.cc
   handlers/experts.cc
+  handlers/few_tokens.cc
   handlers/fp8_gemm_cublaslt.cc
   handlers/fp8_gemm_cuda.cc
   handlers/fused_gemm.cc
@@ -31,6 +32,7 @@ target_sources(_native PRIVATE
   kernels/quantize/softmax.cu
   kernels/quantize/swiglu.cu
   kernels/sm90_gemm/launch_balanced.cu
+  kernels/sm90_gemm/launch_few_tokens.cu
   kernels/sm90_gemm/plan.cc
   kernels/split/split.cu
   module.cc)

@@ -12,18 +12,30 @@
 
 namespace nb = nanobind;
 
-// Lets tests see the plan for a dense GEMM, without a GPU. The result is the tile's m, n and
-// column_scales, and then the plan's swap_ab, multicast, splits and clusters.
-static std::array<int, 7> GemmPlan(int batch, int m, int n, int k, int a_blocking, int b_blocking,
-                                   bool float32, int num_sms) {
-  using namespace jaxbf16;
-  gemm::Problem problem{batch, m, n, k};
-  problem.lhs.blocking = Blocking{a_blocking}, problem.rhs.blocking = Blocking{b_blocking};
-  problem.out.type = float32 ? DType::kF32 : DType::kBf16;
-  const gemm::Plan plan = gemm::ChoosePlan(problem, num_sms);
-  const gemm::TileConfig& tile = gemm::kTileConfigs[plan.tile];
+// These let tests see plans without a GPU. The result is the tile's m, n and column_scales, and
+// then the plan's swap_ab, multicast, splits and clusters.
+static std::array<int, 7> Described(const jaxbf16::gemm::Plan& plan) {
+  const jaxbf16::gemm::TileConfig& tile = jaxbf16::gemm::kTileConfigs[plan.tile];
   return {tile.m,         tile.n,      tile.column_scales, plan.swap_ab,
           plan.multicast, plan.splits, plan.clusters};
+}
+
+static std::array<int, 7> GemmPlan(int batch, int m, int n, int k, int a_blocking, int b_blocking,
+                                   bool float32, bool batch_invariant, int num_sms) {
+  using namespace jaxbf16;
+  gemm::Problem problem{.batch = batch, .m = m, .n = n, .k = k, .batch_invariant = batch_invariant};
+  problem.lhs.blocking = Blocking{a_blocking}, problem.rhs.blocking = Blocking{b_blocking};
+  problem.out.type = float32 ? DType::kF32 : DType::kBf16;
+  return Described(gemm::ChoosePlan(problem, num_sms));
+}
+
+static std::array<int, 7> FewTokensPlan(int m, int n, int k, bool gated, bool batch_invariant,
+                                        int num_sms) {
+  using namespace jaxbf16;
+  gemm::Problem problem{.batch = 1, .m = m, .n = n, .k = k, .batch_invariant = batch_invariant};
+  problem.lhs.blocking = Blocking::kRow, problem.rhs.blocking = Blocking::kTile;
+  problem.out.type = DType::kBf16;
+  return Described(gemm::FewTokensPlan(problem, gated, num_sms));
 }
 
 NB_MODULE(_native, module) {
@@ -31,19 +43,25 @@ NB_MODULE(_native, module) {
   module.def("cublaslt_version", [] { return cublasLtGetVersion(); });
   module.def("cached_plans", jaxbf16::cublaslt::CachedPlans);
   module.def("gemm_plan", GemmPlan);
+  module.def("few_tokens_plan", FewTokensPlan);
   module.def("handlers", [] {
     const auto capsule = [](XLA_FFI_Handler* handler) {
       return nb::capsule(reinterpret_cast<void*>(handler));
     };
     nb::dict handlers;
     handlers["jaxbf16_bf16_gemm"] = capsule(Jaxbf16Bf16Gemm);
+    handlers["jaxbf16_few_tokens_matmuls"] = capsule(Jaxbf16FewTokensMatmuls);
+    handlers["jaxbf16_few_tokens_swiglu"] = capsule(Jaxbf16FewTokensSwiglu);
     handlers["jaxbf16_fp8_gemm"] = capsule(Jaxbf16Fp8GemmCublaslt);
     handlers["jaxbf16_fp8_gemm_cuda"] = capsule(Jaxbf16Fp8GemmCuda);
+    handlers["jaxbf16_fp8_gemm_cuda_invariant"] = capsule(Jaxbf16Fp8GemmCudaInvariant);
     handlers["jaxbf16_fp8_gemm_quantizing"] = capsule(Jaxbf16Fp8GemmQuantizing);
+    handlers["jaxbf16_fp8_gemm_quantizing_invariant"] = capsule(Jaxbf16Fp8GemmQuantizingInvariant);
     handlers["jaxbf16_fp8_gemm_into_stack"] = capsule(Jaxbf16Fp8GemmIntoStack);
     handlers["jaxbf16_measure"] = capsule(Jaxbf16Measure);
     handlers["jaxbf16_moe_combine"] = capsule(Jaxbf16MoeCombine);
     handlers["jaxbf16_moe_few_tokens"] = capsule(Jaxbf16MoeFewTokens);
+    handlers["jaxbf16_moe_few_tokens_invariant"] = capsule(Jaxbf16MoeFewTokensInvariant);
     handlers["jaxbf16_moe_gradient_gemm"] = capsule(Jaxbf16MoeGradientGemm);
     handlers["jaxbf16_moe_requantize"] = capsule(Jaxbf16MoeRequantize);
     handlers["jaxbf16_moe_sort"] = capsule(Jaxbf16MoeSort);

@@ -7,7 +7,18 @@ from typing import Any
 
 import numpy as np
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """The experts that take the MLP's place in some `layers`."""
+
+    experts: int
+    chosen: int  # By each token.
+    hidden: int
+    normalized: bool  # Whether the weights of a token's choices add up to one.
+    layers: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Architecture:
     frequencies: tuple[float, ...]
     max_length: int
     length_setting: str
+    mixture: Mixture | None
 
     def check_length(self, length: int) -> None:
         if length > self.max_length:
@@ -41,26 +53,51 @@ def read_architecture(config: Mapping[str, Any]) -> Architecture:
     _require("rope_interleaved", config.get("rope_interleaved", False), (False,))
     limits = {"max_position_embeddings": _count(config, "max_position_embeddings", 2048)}
     # Within its window, sliding attention is ordinary attention.
-    if config.get("sliding_window") and config.get("use_sliding_window", True):
+    slides = config.get("use_sliding_window", config["model_type"] != "qwen3_moe")
+    if config.get("sliding_window") and slides:
         limits["sliding_window"] = _count(config, "sliding_window")
     width, heads = _count(config, "hidden_size"), _count(config, "num_attention_heads")
     head_dim = _count(config, "head_dim", width // heads)
+    kv_heads = _count(config, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise ValueError(
+            f"config.json: num_key_value_heads {kv_heads} must divide num_attention_heads {heads}"
+        )
     return Architecture(
         vocabulary=_count(config, "vocab_size"),
         width=width,
         hidden=_count(config, "intermediate_size"),
         layers=_count(config, "num_hidden_layers"),
         heads=heads,
-        kv_heads=_count(config, "num_key_value_heads", heads),
+        kv_heads=kv_heads,
         head_dim=head_dim,
         epsilon=_number(config, "rms_norm_eps", 1e-6),
         tied=config.get("tie_word_embeddings", False),
-        head_norms=config["model_type"] == "qwen3",
+        head_norms=config["model_type"] in ("qwen3", "qwen3_moe"),
         biased=_biased(config),
         frequencies=tuple(_rotary_frequencies(config, head_dim).tolist()),
         max_length=min(limits.values()),
         length_setting=min(limits, key=limits.__getitem__),
+        mixture=_mixture(config) if config["model_type"] == "qwen3_moe" else None,
     )
+
+
+def _mixture(config: Mapping[str, Any]) -> Mixture | None:
+    # Transformers 5 renames the count when it saves a model.
+    spelling = "num_local_experts" if "num_local_experts" in config else "num_experts"
+    if config.get(spelling) == 0:
+        return None
+    experts, chosen = _count(config, spelling), _count(config, "num_experts_per_tok")
+    if chosen > experts:
+        raise ValueError(f"config.json: num_experts_per_tok {chosen} exceeds {spelling} {experts}")
+    dense = config.get("mlp_only_layers") or []
+    if not isinstance(dense, list) or not all(isinstance(i, int) for i in dense):
+        raise ValueError(f"config.json: mlp_only_layers must list layers' numbers, got {dense!r}")
+    step, depth = _count(config, "decoder_sparse_step", 1), _count(config, "num_hidden_layers")
+    if not (layers := tuple(i for i in range(step - 1, depth, step) if i not in dense)):
+        return None
+    hidden = _count(config, "moe_intermediate_size")
+    return Mixture(experts, chosen, hidden, bool(config.get("norm_topk_prob")), layers)
 
 
 def _biased(config: Mapping[str, Any]) -> tuple[str, ...]:

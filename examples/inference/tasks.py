@@ -1,35 +1,55 @@
 """Generating tokens, and scoring them."""
 
+import collections
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from inference.architecture import Architecture
-from inference.model import Cache, decode, empty_cache, to_logits
-from inference.weights import Params
+from inference.decoding import Cache, decode, prefill
+from inference.layers import to_logits
+from inference.weights import Params, is_stack
+
+STEPS_AHEAD = 2  # The device has these to run while the host waits for a token, and handles it.
+# cuBLAS reads a layer's cache inside its stack. For a GEMM of its own, XLA would copy that out.
+ONLY_CUBLAS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+
+
+class State(NamedTuple):
+    tokens: jax.Array  # [batch]. They are the newest, and are not in the cache yet.
+    cache: Cache
+    keys: jax.Array  # [batch], for sampling.
 
 
 def generate(
     model: Architecture,
     params: Params,
-    prompt: Sequence[int],
+    prompts: Sequence[Sequence[int]],
     count: int,
     *,
     stop: Collection[int] = (),
     temperature: float = 0.0,
     seed: int = 0,
-) -> Iterator[int]:
-    """Up to `count` tokens. One program reads the prompt, and another serves every later step."""
-    cache = empty_cache(model, params, len(prompt) + count)
-    tokens, key = jnp.array(prompt, jnp.int32), jax.random.key(seed)
-    for _ in range(count):
-        tokens, cache = _step(model, temperature, params, tokens, cache, key)
-        if (token := tokens.item()) in stop:
+) -> Iterator[dict[int, int]]:
+    """Up to `count` times, the next token of each sequence that has not stopped, by its number.
+
+    Sequence i is sampled as it would be alone, with `seed + i`. All compiling is done before the
+    first tokens come.
+    """
+    if not prompts or not all(prompts):
+        raise ValueError("there must be a prompt, and each must have a token")
+    model.check_length(max(map(len, prompts)) + count)
+    running = list(range(len(prompts)))
+    for tokens in _stream(model, params, prompts, count, temperature, seed) if count else ():
+        new = tokens.tolist()
+        if not (running := [i for i in running if new[i] not in stop]):
             return
-        yield token
+        yield {i: new[i] for i in running}
 
 
 def perplexity(model: Architecture, params: Params, tokens: Sequence[int], context: int) -> float:
@@ -39,25 +59,72 @@ def perplexity(model: Architecture, params: Params, tokens: Sequence[int], conte
     return math.exp(sum(float(_surprise(model, params, w)) for w in windows) / (len(tokens) - 1))
 
 
-@functools.partial(jax.jit, static_argnames=("model", "temperature"), donate_argnames="cache")
-def _step(
+def step(model: Architecture, temperature: float, params: Params, state: State) -> State:
+    hidden, cache = decode(model, params, state.tokens, state.cache)
+    return _sample(temperature, to_logits(params, hidden), cache, state.keys)
+
+
+def compile_step(fn: Callable[[Params, State], State], params: Params, state: State) -> Any:
+    """The state is donated, so the cache grows in place and a CUDA graph keeps its addresses."""
+    options = ONLY_CUBLAS if any(map(is_stack, params.layers)) else None
+    return jax.jit(fn, donate_argnums=1).lower(params, state).compile(options)
+
+
+def _stream(
+    model: Architecture,
+    params: Params,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    temperature: float,
+    seed: int,
+) -> Iterator[jax.Array]:
+    lengths = np.array(list(map(len, prompts)), np.int32)
+    padded = np.array([np.pad(own, (0, lengths.max() - len(own))) for own in prompts], np.int32)
+    keys = jnp.stack([jax.random.key(seed + i) for i in range(len(prompts))])
+    state = _start(model, temperature, padded.shape[1] + count, params, padded, lengths, keys)
+    first = state.tokens.copy()
+    if count > 1:
+        advance = compile_step(functools.partial(step, model, temperature), params, state)
+        # A first run loads the kernels. The real step then writes over what this one has cached.
+        state = jax.block_until_ready(advance(params, state))
+        cache = state.cache._replace(lengths=jnp.array(lengths))
+        state = State(first.copy(), cache, state.keys)
+    yield first
+    queued: collections.deque[jax.Array] = collections.deque()
+    for _ in range(count - 1):
+        state = advance(params, state)
+        queued.append(state.tokens.copy())  # The next step overwrites the original.
+        queued[-1].copy_to_host_async()
+        if len(queued) > STEPS_AHEAD:
+            yield queued.popleft()
+    yield from queued
+
+
+@functools.partial(jax.jit, static_argnames=("model", "temperature", "capacity"))
+def _start(
     model: Architecture,
     temperature: float,
+    capacity: int,
     params: Params,
-    tokens: jax.Array,
-    cache: Cache,
-    key: jax.Array,
-) -> tuple[jax.Array, Cache]:
-    hidden, cache = decode(model, params, tokens, cache)
-    logits = to_logits(params, hidden[-1:])
+    prompts: jax.Array,
+    lengths: jax.Array,
+    keys: jax.Array,
+) -> State:
+    hidden, cache = prefill(model, params, prompts, lengths, capacity)
+    last = hidden[jnp.arange(len(prompts)), lengths - 1]
+    return _sample(temperature, to_logits(params, last), cache, keys)
+
+
+def _sample(temperature: float, logits: jax.Array, cache: Cache, keys: jax.Array) -> State:
     if temperature == 0:
-        return logits.argmax(axis=-1), cache
-    key = jax.random.fold_in(key, cache.length)
-    return jax.random.categorical(key, logits / temperature), cache
+        return State(logits.argmax(axis=-1), cache, keys)
+    own = jax.vmap(jax.random.fold_in)(keys, cache.lengths)
+    return State(jax.vmap(jax.random.categorical)(own, logits / temperature), cache, keys)
 
 
 @functools.partial(jax.jit, static_argnames="model")
 def _surprise(model: Architecture, params: Params, window: jax.Array) -> jax.Array:
-    hidden, _ = decode(model, params, window[:-1], empty_cache(model, params, len(window) - 1))
-    log_probabilities = jax.nn.log_softmax(to_logits(params, hidden))
+    length = len(window) - 1
+    hidden, _ = prefill(model, params, window[None, :-1], jnp.array([length]), length)
+    log_probabilities = jax.nn.log_softmax(to_logits(params, hidden[0]))
     return -jnp.take_along_axis(log_probabilities, window[1:, None], axis=-1).sum()

@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 
 import jaxbf16
 from inference.architecture import Architecture
+from inference.expert_tensors import stack_experts
 from jaxbf16 import Quantized
 
 Tensor = jax.Array | Quantized
 Layer = dict[str, Any]
 
+ROUTER, EXPERTS = "mlp.gate", "mlp.experts"
 _EMBEDDING = "model.embed_tokens.weight"
 
 
@@ -33,7 +35,7 @@ def is_stack(layer: Layer) -> bool:
 def load_params(
     folder: Path, model: Architecture, *, fp8: bool, dtype: DTypeLike = jnp.bfloat16
 ) -> Params:
-    return stacked(to_params(jaxbf16.load_checkpoint(folder), model, fp8=fp8, dtype=dtype))
+    return to_params(jaxbf16.load_checkpoint(folder), model, fp8=fp8, dtype=dtype)
 
 
 def to_params(
@@ -48,14 +50,18 @@ def to_params(
         x = tensors.pop(name)
         if x.shape != shape:
             raise ValueError(f"{name!r} has shape {x.shape}, but config.json implies {shape}")
+        if name.endswith(f"{ROUTER}.weight"):
+            return jaxbf16.dequantize(x) if isinstance(x, Quantized) else x.astype(jnp.float32)
         if isinstance(x, Quantized):
             return x if fp8 and may_be_fp8 else jaxbf16.dequantize(x, dtype)
         if quantize and name.endswith("_proj.weight"):
             return jaxbf16.quantize(x, (128, 128))
         return x.astype(dtype)
 
-    def take_layer(prefix: str) -> Layer:
-        shapes = _layer_shapes(model)
+    def take_layer(depth: int) -> Layer:
+        prefix, shapes = f"model.layers.{depth}.", _layer_shapes(model, depth)
+        if ROUTER in shapes:
+            stack_experts(tensors, prefix + EXPERTS, *shapes[f"{EXPERTS}.gate_proj"])
         layer = {f"{m}.weight": take(f"{prefix}{m}.weight", s, True) for m, s in shapes.items()}
         biased = [m for m in shapes if m.endswith("_proj") and f"{prefix}{m}.bias" in tensors]
         return layer | {f"{m}.bias": take(f"{prefix}{m}.bias", shapes[m][:1]) for m in biased}
@@ -67,7 +73,7 @@ def to_params(
     has_head = not model.tied or "lm_head.weight" in tensors
     params = Params(
         embedding=take(_EMBEDDING, table),
-        layers=[take_layer(f"model.layers.{i}.") for i in range(model.layers)],
+        layers=[take_layer(depth) for depth in range(model.layers)],
         norm=take("model.norm.weight", (model.width,)),
         head=take("lm_head.weight", table, True) if has_head else None,
     )
@@ -101,32 +107,33 @@ def to_tensors(params: Params) -> dict[str, Tensor]:
     }
 
 
-def random_tensors(model: Architecture, seed: int) -> dict[str, Tensor]:
-    """Those of a model that has not been trained."""
+def random_params(model: Architecture, seed: int, *, fp8: bool) -> Params:
+    """Those of a model that has not been trained. With `fp8`, one projection at a time is wide."""
     keys = (jax.random.fold_in(jax.random.key(seed, impl="rbg"), i) for i in itertools.count())
 
-    def weight(*shape: int) -> jax.Array:
+    def weight(module: str, shape: tuple[int, ...]) -> Any:
         wide = jnp.ones(shape) if len(shape) == 1 else 0.02 * jax.random.normal(next(keys), shape)
-        return wide.astype(jnp.bfloat16)
+        wide = wide if module == ROUTER else wide.astype(jnp.bfloat16)
+        return jaxbf16.quantize(wide, (128, 128)) if fp8 and module.endswith("_proj") else wide
 
-    def layer() -> Layer:
-        shapes = _layer_shapes(model).items()
+    def layer(depth: int) -> Layer:
+        shapes = _layer_shapes(model, depth).items()
         biases = {
             f"{m}.bias": jnp.zeros(s[0], jnp.bfloat16)
             for m, s in shapes
             if m.endswith(model.biased)
         }
-        return {f"{module}.weight": weight(*shape) for module, shape in shapes} | biases
+        return {f"{module}.weight": weight(module, shape) for module, shape in shapes} | biases
 
-    table, layers = (model.vocabulary, model.width), [layer() for _ in range(model.layers)]
-    head = None if model.tied else weight(*table)
-    return to_tensors(Params(weight(*table), layers, weight(model.width), head))
+    table, layers = (model.vocabulary, model.width), list(map(layer, range(model.layers)))
+    head = None if model.tied else weight("lm_head", table)
+    return Params(weight("embed_tokens", table), layers, weight("norm", (model.width,)), head)
 
 
-def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(model: Architecture, depth: int) -> dict[str, tuple[int, ...]]:
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     head_norms = ["self_attn.q_norm", "self_attn.k_norm"] if model.head_norms else []
-    return {
+    shapes: dict[str, tuple[int, ...]] = {
         "input_layernorm": (model.width,),
         "self_attn.q_proj": (queries, model.width),
         "self_attn.k_proj": (keys, model.width),
@@ -134,9 +141,18 @@ def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
         "self_attn.o_proj": (model.width, queries),
         **dict.fromkeys(head_norms, (model.head_dim,)),
         "post_attention_layernorm": (model.width,),
-        "mlp.gate_proj": (model.hidden, model.width),
-        "mlp.up_proj": (model.hidden, model.width),
-        "mlp.down_proj": (model.width, model.hidden),
+    }
+    if not (mixture := model.mixture) or depth not in mixture.layers:
+        return shapes | _mlp_shapes("mlp", model.width, model.hidden)
+    shapes[ROUTER] = (mixture.experts, model.width)
+    return shapes | _mlp_shapes(EXPERTS, model.width, mixture.hidden, mixture.experts)
+
+
+def _mlp_shapes(module: str, width: int, hidden: int, *stack: int) -> dict[str, tuple[int, ...]]:
+    return {
+        f"{module}.gate_proj": (*stack, hidden, width),
+        f"{module}.up_proj": (*stack, hidden, width),
+        f"{module}.down_proj": (*stack, width, hidden),
     }
 
 
@@ -146,7 +162,10 @@ def stacked(params: Params) -> Params:
     def stack(*parts: jax.Array) -> jax.Array:
         return jnp.stack(parts)
 
-    runs = [list(run) for _, run in itertools.groupby(params.layers, jax.tree.structure)]
+    def kind(layer: Layer) -> tuple[Any, ...]:
+        return jax.tree.structure(layer), [x.dtype for x in jax.tree.leaves(layer)]
+
+    runs = [list(run) for _, run in itertools.groupby(params.layers, kind)]
     # Popping frees each part once it is stacked, so the device never holds the model twice.
     stacks = [
         {name: jax.tree.map(stack, *(layer.pop(name) for layer in run)) for name in list(run[0])}

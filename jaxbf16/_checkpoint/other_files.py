@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,12 @@ def plan_other_files(
         elif name != CONFIG:
             check_replaceable(destination, name)
             planned[name] = _without_quantization(file) if name == MISTRAL_CONFIG else file
+    if os.path.lexists(destination / MODELOPT_CONFIG):
+        print(
+            f"warning: the destination's {MODELOPT_CONFIG} describes another model, and stays. "
+            "Remove it, or other programs may misread the new one.",
+            file=sys.stderr,
+        )
     _check_source_survives(
         [*converted, *files, find_config(source) or source], destination, planned
     )

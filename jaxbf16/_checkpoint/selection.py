@@ -26,7 +26,7 @@ _NOT_LINEAR = re.compile(r"(norm|_bias)\.weight$")
 _ALWAYS_WIDE = re.compile(
     r"(DenseReluDense\.wo|indexer\.weights_proj|compressor\.(wkv|wgate)|mixer\.gate)\.weight$"
 )
-_EXPERTS = re.compile(r"expert|moe")
+_MAY_BE_EXPERTS = re.compile(r"expert|moe")
 
 _NOT_A_MATRIX = "not a bf16, f16 or f32 matrix named <module>.weight"
 _SENSITIVE = "an embedding, head, router, norm or other layer that readers keep wide"
@@ -145,7 +145,9 @@ def caveats_of_weights(
             "exactly, but Transformers may misread or refuse them. --skip-ragged leaves them "
             "unquantized."
         )
-    if stacked := [x for x in tensors.values() if len(x.shape) > 2 and _EXPERTS.search(x.name)]:
+    if stacked := [
+        x for x in tensors.values() if len(x.shape) > 2 and _MAY_BE_EXPERTS.search(x.name)
+    ]:
         share = sum(x.nbytes for x in stacked) / sum(x.nbytes for x in tensors.values())
         yield (
             f"{share:.0%} of the model stays wide: it is stacked experts, such as "

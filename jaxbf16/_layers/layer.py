@@ -26,9 +26,11 @@ from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.traced_once import traced_once
 from jaxbf16._layers.weights import Weight, first_order_only, marked
 from jaxbf16._ops.op import Gemm, Output, Tangent, layer_scope
-from jaxbf16._runtime.compat import AxisData
+from jaxbf16._runtime.backends import kernels_serve
+from jaxbf16._runtime.compat import AxisData, IrValue, LoweringContext, is_for_export
 from jaxbf16._runtime.config import monitoring
 from jaxbf16._sharding.linear_maps import vary_together
+from jaxbf16._sharding.lowering import lower_whole, spans_devices
 from jaxbf16._sharding.specs import mesh_of, spec_of
 
 
@@ -89,6 +91,13 @@ class Layer(abc.ABC):
         return []
 
     # Each subclass names its own operands, and only `Any` lets the type checker accept that.
+
+    def one_call(self, *types: Any) -> Callable[..., list[jax.Array]] | None:
+        """The custom call for its whole forward pass, if one serves operands of those types.
+
+        It replaces `forward` on one GPU, where nothing is differentiated.
+        """
+        return None
 
     @abc.abstractmethod
     def forward(self, perturbed: Sequence[bool], *operands: Any) -> tuple[list[jax.Array], Any]:
@@ -190,9 +199,23 @@ def _abstract_eval(*leaves: ShapedArray, **params: Any) -> Sequence[jax.core.Abs
     return jax.make_jaxpr(functools.partial(evaluate, **params))(*leaves).out_avals
 
 
-def _evaluate_pruned(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+def _lower(
+    ctx: LoweringContext, *leaves: IrValue, layer: Layer, structure: PyTreeDef
+) -> Sequence[IrValue]:
+    backend, platforms = layer.recipe.backend, ctx.platforms or ctx.module_context.platforms
+    # An exported program's callers name every custom call that they allow.
+    on_one_gpu = [*platforms] == ["cuda"] and not (spans_devices(ctx) or is_for_export(ctx))
+    call = layer.one_call(*structure.unflatten(ctx.avals_in)) if on_one_gpu else None
+    if call and backend in ("auto", "cuda") and kernels_serve(layer.name, backend, "cuda"):
+        whole = functools.partial(_pruned, lambda *own: call(*structure.unflatten(own)))
+        return lower_whole(ctx, whole, leaves)
+    of_ops = functools.partial(evaluate, layer=layer, structure=structure)
+    return mlir.lower_fun(functools.partial(_pruned, of_ops))(ctx, *leaves)
+
+
+def _pruned(fn: Callable[..., list[jax.Array]], *leaves: jax.Array) -> list[jax.Array]:
     """Nothing else prunes what a lowering rule traces, such as a weight's second orientation."""
-    traced = jax.make_jaxpr(functools.partial(evaluate, **params))(*leaves)
+    traced = jax.make_jaxpr(fn)(*leaves)
     pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
     return jax.core.eval_jaxpr(pruned, traced.consts, *leaves)
 
@@ -280,5 +303,5 @@ def _define(name: str) -> Primitive:
     primitive.def_abstract_eval(_abstract_eval)
     batching.fancy_primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
-    mlir.register_lowering(primitive, mlir.lower_fun(_evaluate_pruned))
+    mlir.register_lowering(primitive, _lower)
     return primitive

@@ -61,15 +61,21 @@ def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> j
     >>> matmul(jnp.ones((1, 256), jnp.bfloat16), jnp.ones((256, 2)))
     Array([[256, 256]], dtype=bfloat16)
     """
-    x, w = check_array("matmul: x", x, FLOATS, min_ndim=1), check_weight("matmul: w", w)
-    if len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
-        raise ValueError(
-            f"matmul: w must have shape ({x.shape[-1]}, N) for x of shape {x.shape}, got "
-            f"{w.shape}. Pass w.mT for a weight stored [N, K], and use einsum for a batch of them."
-        )
+    x = check_array("matmul: x", x, FLOATS, min_ndim=1)
+    w = check_matrix("matmul: w", w, x)
     check_recipe("matmul", recipe)
     [y] = Matmul(recipe, Output(x.dtype))(x.reshape(1, len(x)) if x.ndim == 1 else x, w)
     return y.reshape(w.shape[1]) if x.ndim == 1 else y
+
+
+def check_matrix(what: str, given: WeightLike, x: jax.Array) -> Weight:
+    w = check_weight(what, given)
+    if len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
+        raise ValueError(
+            f"{what} must have shape ({x.shape[-1]}, N) for x of shape {x.shape}, got "
+            f"{w.shape}. Pass w.mT for a weight stored [N, K], and use einsum for a batch of them."
+        )
+    return w
 
 
 class TokenBlocks(NamedTuple):
@@ -183,7 +189,8 @@ class Matmul(Layer):
 
     def multiply(self, x: Operand, w: Weight, for_dx: bool) -> tuple[jax.Array, Residuals]:
         forward, backward = self.prepare_w(x, w, for_dx)
-        y = self._gemm(x.for_weight, self.recipe.forward_dtype, forward, self.output, self.folds)
+        gemm = self.forward_gemm(x.for_weight, forward)
+        y = self._run(gemm, x.for_weight, self.recipe.forward_dtype, forward, self.folds)
         return y, Residuals(x.for_dw, backward)
 
     def prepare_dy(self, dy: jax.Array, x_in_blocks: bool, token_ndim: int) -> Operand:
@@ -234,9 +241,8 @@ class Matmul(Layer):
     ) -> jax.Array:
         output = self.output.of_gradient(x_type)
         if isinstance(w, GemmWeight):
-            return self._gemm(
-                dy.for_weight, self.recipe.gradient_dtype, w, output, self.folds_of_dx
-            )
+            gemm = self.weight_gemm(dy.for_weight, w, output)
+            return self._run(gemm, dy.for_weight, self.recipe.gradient_dtype, w, self.folds_of_dx)
         assert isinstance(dy.for_weight, jax.Array)
         x_axes, w_axes, y_axes = self._labels(x_type, w_type)
         return _in_bf16(output, y_axes, w_axes, x_axes, dy.for_weight, w)
@@ -277,16 +283,20 @@ class Matmul(Layer):
         token_ndim = len(x.shape) - len(w.q.shape) + 1
         return WeightGemm(self.recipe.backend, output, token_ndim, w.dtype, w.swapped, None)
 
-    def _gemm(
+    def forward_gemm(self, x: Quantized | jax.Array, w: GemmWeight) -> WeightGemm:
+        gemm = self.weight_gemm(x, w, self.output)
+        return dataclasses.replace(gemm, batch_invariant=self.recipe.batch_invariant)
+
+    def _run(
         self,
+        gemm: WeightGemm,
         x: Quantized | jax.Array,
         dtype: DTypeLike,
         w: GemmWeight,
-        output: Output,
         folds: Folds,
     ) -> jax.Array:
         to_rows = None if isinstance(x, Quantized) else quantizer(self.recipe, dtype, ROW)
-        op = dataclasses.replace(self.weight_gemm(x, w, output), quantizer=to_rows)
+        op = dataclasses.replace(gemm, quantizer=to_rows)
         return folded(op, folds)(*jax.tree.leaves((x, w)))[0]
 
 

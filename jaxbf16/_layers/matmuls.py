@@ -1,25 +1,67 @@
-"""Several products that share an input, which is quantized once, kept once, and gets one dx."""
+"""`matmuls`: products that share an input, which is quantized once, kept once, and gets one dx."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.typing import ArrayLike
 
-from jaxbf16._core.dtypes import F32, FP8S
+from jaxbf16._core.checks import check_array
+from jaxbf16._core.dtypes import F32, FLOATS, FP8S, Shaped
 from jaxbf16._core.quantized import Quantized
+from jaxbf16._layers import few_tokens
 from jaxbf16._layers.layer import Layer, Piece
-from jaxbf16._layers.matmul import Matmul, Operand, Residuals, TokenBlocks
-from jaxbf16._layers.weights import GemmWeight, Weight
+from jaxbf16._layers.matmul import Matmul, Operand, Residuals, TokenBlocks, check_matrix
+from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe
+from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike
 from jaxbf16._ops.gemm.folded import folded
 from jaxbf16._ops.gemm.summed import MOST_TERMS, SummedGemm
 from jaxbf16._ops.gemm.summed_once import SummedOnce
 from jaxbf16._ops.op import Gemm, Output, weights_scope
-from jaxbf16._sharding.specs import is_partitioned, mesh_of
+from jaxbf16._sharding.specs import is_partitioned, mesh_of, varying_axes
+
+
+def matmuls(
+    x: ArrayLike, *weights: WeightLike, recipe: Recipe = DEFAULT_RECIPE
+) -> tuple[jax.Array, ...]:
+    """Computes `matmul(x, w)` for each of the weights, such as those of queries, keys and values.
+
+    x is quantized once and kept once, and its gradient is one sum. For a few tokens, one launch
+    reads all the weights.
+
+    Args:
+        x: The activation, `[..., K]`, in bfloat16, float16 or float32.
+        weights: One or more, each `[K, N]` with its own N, in any form that `matmul` takes.
+        recipe: How to quantize.
+
+    Returns:
+        `[..., N]` for each weight, in x's dtype.
+
+    >>> matmuls(jnp.ones(256), jnp.ones((256, 2)), -jnp.ones((256, 1)))
+    (Array([256., 256.], dtype=float32), Array([-256.], dtype=float32))
+    """
+    x = check_array("matmuls: x", x, FLOATS, min_ndim=1)
+    if not weights:
+        raise TypeError("matmuls: needs at least one weight after x, got none")
+    checked = [check_matrix(f"matmuls: weight {i}", w, x) for i, w in enumerate(weights)]
+    check_recipe("matmuls", recipe)
+
+    # In a `shard_map`, each result of a layer varies over the mesh axes of all its operands.
+    alike: dict[frozenset[Hashable], dict[int, Weight]] = {}
+    for i, w in enumerate(checked):
+        axes = frozenset[Hashable]().union(*map(varying_axes, jax.tree.leaves((x, w))))
+        alike.setdefault(axes, {})[i] = w
+    results: dict[int, jax.Array] = {}
+    for group in alike.values():
+        layer = Matmuls.of([Matmul(recipe, Output(x.dtype))] * len(group))
+        found = layer(x[None] if x.ndim == 1 else x, *group.values())
+        results.update(zip(group, found, strict=True))
+    return tuple(results[i][0] if x.ndim == 1 else results[i] for i in sorted(results))
 
 
 class SharedResiduals(NamedTuple):
@@ -68,6 +110,11 @@ class Matmuls(Layer):
 
     def scope(self, *parts: int) -> Any:
         return weights_scope(*(self.places[i] for i in parts))
+
+    def one_call(self, x: Shaped, *weights: Weight) -> Callable[..., list[jax.Array]] | None:
+        if not few_tokens.serves(x, self.parts, weights):
+            return None
+        return functools.partial(few_tokens.side_by_side, self.parts)
 
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, *weights: Weight

@@ -128,7 +128,7 @@ class RaggedDot(Layer):
         forward, backward = for_gemms(
             w, recipe, transposed=False, may_be_gathered=is_partitioned(mesh), for_dx=for_dx
         )
-        y = self._gemm(rows, forward, sizes, self.output)
+        y = self._gemm(rows, forward, sizes, self.output, recipe.batch_invariant)
         return [y], GroupedResiduals(kept_x, backward, sizes)
 
     def backward(
@@ -174,7 +174,16 @@ class RaggedDot(Layer):
         op = GroupedQuantize.like(quantizer(self.recipe, dtype, ROW, block), example_ndim)
         return op.apply(sizes, x.shape[-2], x)
 
-    def _gemm(self, x: Quantized, w: GemmWeight, sizes: jax.Array, output: Output) -> jax.Array:
+    def _gemm(
+        self,
+        x: Quantized,
+        w: GemmWeight,
+        sizes: jax.Array,
+        output: Output,
+        batch_invariant: bool = False,
+    ) -> jax.Array:
         ndim = len(x.shape) - len(w.q.shape) + 1
-        op = GroupedGemm(self.recipe.backend, output, w.dtype, w.swapped, example_ndim=ndim)
+        op = GroupedGemm(
+            self.recipe.backend, output, w.dtype, w.swapped, batch_invariant, example_ndim=ndim
+        )
         return op.over(sizes, x.shape[-2], *jax.tree.leaves((x, w)))[0]

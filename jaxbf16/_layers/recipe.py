@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxbf16._core.checks import check_bool, check_dtype
 from jaxbf16._core.dtypes import FP8S
-from jaxbf16._core.quantized import COLUMN, TILE, Block
+from jaxbf16._core.quantized import COLUMN, ROW, TILE, Block, Quantized
 from jaxbf16._ops.gemm.fp8 import Fp8Gemm
 from jaxbf16._ops.quantize import Quantize
 from jaxbf16._runtime.backends import Backend, check_backend
@@ -29,6 +30,8 @@ class Recipe:
         wgrad: The product for the weight's gradient. "vector" blocks both operands by 128 tokens;
             "tile" puts the activation in 128x128 blocks, which is faster; or "bf16".
         backend: That of the GEMMs. Quantizing uses our kernel unless this is "xla".
+        batch_invariant: Whether a token's forward result has the same bits whatever other tokens
+            share the call, with or without `grad`, and in every form of the weight.
     """
 
     forward_dtype: DTypeLike = jnp.float8_e4m3fn
@@ -37,6 +40,7 @@ class Recipe:
     dgrad: Literal["fp8", "bf16"] = "fp8"
     wgrad: Literal["vector", "tile", "bf16"] = "vector"
     backend: Backend = "auto"
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         # Dtypes have several spellings, and equal recipes must hash alike.
@@ -49,6 +53,13 @@ class Recipe:
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"Recipe: {name} must be one of {allowed}, got {value!r}")
         check_backend("Recipe", self.backend, Fp8Gemm.native_backends)
+        invariant = check_bool("Recipe: batch_invariant", self.batch_invariant)
+        object.__setattr__(self, "batch_invariant", invariant)
+        if invariant and self.backend == "cublaslt":
+            raise ValueError(
+                "Recipe: batch_invariant needs the 'auto', 'cuda' or 'xla' back end, got "
+                "'cublaslt', which may order its sums by the number of tokens"
+            )
 
 
 def quantizer(
@@ -60,6 +71,13 @@ def quantizer(
     """The op that quantizes to `dtype` by the recipe, in one or two layouts."""
     backend: Backend = recipe.backend if recipe.backend in ("auto", "xla") else "cuda"
     return Quantize(backend, jnp.dtype(dtype), recipe.power_of_two, row_major, column_major)
+
+
+def in_fp8(x: Quantized | jax.Array, recipe: Recipe) -> Quantized:
+    """An activation as a forward product reads it."""
+    if isinstance(x, Quantized):
+        return x
+    return quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0]
 
 
 def wgrad_quantizers(recipe: Recipe) -> tuple[Quantize, Quantize]:

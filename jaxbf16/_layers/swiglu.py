@@ -1,7 +1,8 @@
 """`swiglu`: a gated feed-forward layer, whose hidden activation is only ever stored in FP8."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,8 +10,9 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxbf16._core.checks import check_array
-from jaxbf16._core.dtypes import BF16, FLOATS, DType
+from jaxbf16._core.dtypes import BF16, FLOATS, DType, Shaped
 from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Block, Quantized
+from jaxbf16._layers import few_tokens
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.matmul import (
     Matmul,
@@ -23,7 +25,7 @@ from jaxbf16._layers.matmul import (
     quantize_tokens,
 )
 from jaxbf16._layers.matmuls import Matmuls, SharedResiduals
-from jaxbf16._layers.recipe import DEFAULT_RECIPE, X_BLOCKS, Recipe, check_recipe, quantizer
+from jaxbf16._layers.recipe import DEFAULT_RECIPE, X_BLOCKS, Recipe, check_recipe, in_fp8, quantizer
 from jaxbf16._layers.weights import GemmWeight, Weight, WeightLike, check_weight
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
@@ -108,6 +110,12 @@ class Swiglu(Layer):
         parts = [Matmul(self.recipe, output, own) for own in self.transposed[:2]]
         return Matmuls.of(parts, places=(-3, -2))
 
+    def one_call(self, x: Shaped, *weights: Weight) -> Callable[..., list[jax.Array]] | None:
+        parts = [*self._first_two(x.dtype).parts, self._down]
+        if not few_tokens.serves(x, parts, weights):
+            return None
+        return functools.partial(few_tokens.gated, parts)
+
     def forward(
         self, perturbed: Sequence[bool], x: jax.Array, w_gate: Weight, w_up: Weight, w_down: Weight
     ) -> tuple[list[jax.Array], SwigluResiduals]:
@@ -115,8 +123,13 @@ class Swiglu(Layer):
         for_dh = for_dx or for_gate or for_up
         keeps_hidden = for_down and not for_dh
         shared = first_two.parts[0].prepare_x(x, w_gate, for_gate or for_up)
-        if isinstance(shared.for_weight, Quantized) and not keeps_hidden:
+        # `_prepare_hidden` may leave the sigmoid to XLA, whose last bits are not our kernels'.
+        if self.recipe.batch_invariant or (
+            isinstance(shared.for_weight, Quantized) and not keeps_hidden
+        ):
             products, hidden, of_products = self._fused(first_two, shared, (w_gate, w_up), for_dx)
+            if keeps_hidden:
+                hidden = hidden._replace(for_dw=self._prepare_hidden(products, w_down, True).for_dw)
         else:
             products, of_products = first_two.multiply(shared, (w_gate, w_up), for_dx)
             hidden = self._prepare_hidden(products, w_down, keeps_hidden)
@@ -167,14 +180,15 @@ class Swiglu(Layer):
     ) -> tuple[list[jax.Array], Operand, SharedResiduals]:
         """The two products and the hidden activation in 1x128 blocks, from one GEMM."""
         recipe, parts, output = self.recipe, first_two.parts, first_two.output
+        rows = in_fp8(x.for_weight, recipe)
         forward, backward = zip(
             *(part.prepare_w(x, w, for_dx) for part, w in zip(parts, weights, strict=True)),
             strict=True,
         )
-        gemms = tuple(parts[0].weight_gemm(x.for_weight, w, output) for w in forward)
+        gemms = tuple(parts[0].forward_gemm(rows, w) for w in forward)
         op = SwigluGemm(recipe.backend, output, gemms, self._to_hidden(ROW))
         with first_two.scope(0, 1):
-            *products, values, scales = op(*jax.tree.leaves((x.for_weight, forward)))
+            *products, values, scales = op(*jax.tree.leaves((rows, forward)))
         hidden = Operand(Quantized(values, scales, ROW), None)
         return products, hidden, SharedResiduals(x.for_dw, list(backward))
 

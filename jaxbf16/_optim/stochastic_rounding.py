@@ -6,7 +6,7 @@ on the sharding, and XLA computes it inside the kernel that uses it.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -34,9 +34,10 @@ def step_key(seed: ArrayLike, step: jax.Array) -> jax.Array:
     return lax.optimization_barrier(key)
 
 
-def places(leaves: Iterable[Any]) -> Iterator[int]:
+def places(leaves: Iterable[Any]) -> list[int]:
     """How many elements precede each leaf."""
-    return itertools.accumulate((getattr(leaf, "size", 0) for leaf in leaves), initial=0)
+    sizes = (getattr(leaf, "size", 0) for leaf in leaves)
+    return [*itertools.accumulate(sizes, initial=0)][:-1]
 
 
 def noise(key: jax.Array, place: int, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:

@@ -91,12 +91,15 @@ class Vary(LinearMap):
         return Sum(self.axes)(cotangent)
 
 
+@dataclasses.dataclass(frozen=True)
 class Scatter(LinearMap):
     adds = True
 
+    in_order: bool = False
+
     def apply(self, x: jax.Array) -> jax.Array:
         scattered = tuple(self.axes if i == self.axis else () for i in range(x.ndim))
-        return sums.safe_scatter(x, scattered).astype(x.dtype)
+        return sums.safe_scatter(x, scattered, self.in_order).astype(x.dtype)
 
     def transpose(self, cotangent: jax.Array) -> jax.Array:
         return Gather(self.axes, self.axis)(cotangent)
@@ -121,8 +124,7 @@ class Slice(LinearMap):
     communicates = False
 
     def apply(self, x: jax.Array) -> jax.Array:
-        size = x.shape[self.axis] // self.count
-        return lax.dynamic_slice_in_dim(x, lax.axis_index(self.axes) * size, size, self.axis)
+        return sums.own_piece(x, self.axes, self.axis)
 
     def transpose(self, cotangent: jax.Array) -> jax.Array:
         return Gather(self.axes, self.axis, to="invarying")(cotangent)

@@ -1,6 +1,7 @@
 import functools
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,16 @@ import pytest
 import report
 import suites
 import timer
+import whole_decoding
 import wire
 from case import Sizes
 from frameworks import needs_nnx
+from inference import tasks
+from inference.decoding import empty_cache
+from inference.weights import random_params
 from transformer import Architecture
+
+import jaxbf16
 
 RUN = Path(suites.__file__).with_name("run.py")
 
@@ -77,6 +84,33 @@ def test_every_contender_runs(suite, monkeypatch):
     assert len(case.contenders) > 1
     for contender in case.contenders:
         assert timer.seconds_per_launch(contender, 1) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "weights", "of_token"),
+    [
+        ("Llama-3-8B", 32, 32 * 218_103_808 + 2 * 128_256 * 4096, 131_072),
+        ("Qwen3-30B-A3B", 1, 48 * (18_874_368 + 37_748_736 + 2**20) + 2 * 151_936 * 2048, 98_304),
+    ],
+)
+def test_decoding_counts_the_bytes_that_a_step_must_read(name, batch, weights, of_token):
+    model = whole_decoding.shrunk(whole_decoding.CONFIGS[name], Sizes())
+    params = jax.eval_shape(lambda: random_params(model, 0, fp8=True))
+    found = whole_decoding.bytes_read(model, params, batch, 1024)
+    # Scales and norms add a little.
+    assert found == pytest.approx(weights + batch * 1024 * of_token, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", whole_decoding.CONFIGS)
+def test_both_ways_to_decode_have_the_same_weights_in_fp8(name):
+    model = whole_decoding.shrunk(whole_decoding.CONFIGS[name], Sizes(128))
+    params, keys = random_params(model, 0, fp8=True), jax.random.split(jax.random.key(0), 1)
+    state = tasks.State(jax.numpy.array([3]), empty_cache(model, params, 1, 8), keys)
+    for step in whole_decoding.ways(model).values():
+        products = jaxbf16.explain(step, params, state)
+        assert len(re.findall(r"\] +FP8 ", products)) == 7 * model.layers
+        assert "quantized again" not in products
+        assert jax.jit(step)(params, state).cache.lengths.tolist() == [0]
 
 
 @pytest.mark.parametrize(("count", "meshes"), [(1, [(1, 1)]), (6, [(6, 1), (3, 2)])])

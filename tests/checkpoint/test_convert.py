@@ -289,7 +289,14 @@ def test_to_bf16(tmp_path, rng, capsys):
     }
     settings = {file.name: json.loads(file.read_text()) for file in result.glob("*.json")}
     assert settings == {"config.json": {"text_config": {"width": 130}}, "params.json": {"dim": 130}}
-    assert re.search("experts.up .* rounded", capsys.readouterr().out)
+    printed = capsys.readouterr()
+    assert re.search("experts.up .* rounded", printed.out)
+    assert "describes another model" not in printed.err
+
+    (result / "hf_quant_config.json").write_text("{}")
+    assert convert(source, result, "--to", "bf16", "--overwrite") == 0
+    assert "hf_quant_config.json describes another model" in capsys.readouterr().err
+    assert (result / "hf_quant_config.json").exists()
 
 
 def test_to_bf16_holds_one_shard_at_a_time(tmp_path, monkeypatch):

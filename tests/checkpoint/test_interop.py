@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from decoded import logits_of_steps
 from inference.architecture import read_architecture
-from inference.model import decode, empty_cache, to_logits
 from inference.source import read_settings
-from inference.weights import load_params
+from inference.tasks import generate
+from inference.weights import load_params, stacked
 from reference import assert_close
 from reference import decode as decode_fp8
 
@@ -26,6 +28,8 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 MOE = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+SPARSE_IN_PLACES = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
 NEMOTRON = {
     "layers_block_type": ["mamba", "moe"],
     "n_routed_experts": 2,
@@ -38,7 +42,7 @@ NEMOTRON = {
 def random_model(model_type="llama", **settings):
     sizes = {"vocab_size": 96, "hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(model_type, **sizes, **counts, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | counts | settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
@@ -66,17 +70,36 @@ def assert_same_weights(ours, theirs, bound):
         ),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {}),
+        ("qwen3_moe", MIXTURE | {"norm_topk_prob": True}),
+        ("qwen3_moe", MIXTURE | SPARSE_IN_PLACES),
     ],
 )
-def test_the_example_gives_transformers_logits(tmp_path, rng, model_type, settings):
-    theirs, tokens = random_model(model_type, **settings), rng.integers(96, size=40)
+@pytest.mark.parametrize("arrange", [stacked, lambda params: params], ids=["scanned", "unrolled"])
+def test_the_example_gives_transformers_logits(tmp_path, rng, model_type, settings, arrange):
+    theirs, tokens = random_model(model_type, **settings), rng.integers(96, size=(2, 40))
     theirs.save_pretrained(tmp_path, max_shard_size="2MB")
     model = read_architecture(read_settings(tmp_path / "config.json"))
+    params = arrange(load_params(tmp_path, model, fp8=False, dtype=jnp.float32))
+    expected = theirs(torch.tensor(tokens)).logits.numpy()
+    for lengths in ([36, 29], [36]):
+        found = logits_of_steps(model, params, tokens[: len(lengths)], lengths, 4)
+        for ours, own in zip(found, expected, strict=False):
+            assert_close(ours, own[: len(ours)], 1e-5)
+
+
+@pytest.mark.parametrize("as_published", [True, False], ids=["one by one", "stacked"])
+def test_a_batch_of_a_mixture_generates_what_transformers_does(tmp_path, rng, as_published):
+    theirs = random_model("qwen3_moe", **MIXTURE, norm_topk_prob=True)
+    theirs.save_pretrained(tmp_path, save_original_format=as_published)
+    assert any("gate_up_proj" in name for name in load_checkpoint(tmp_path)) != as_published
+    model = read_architecture(read_settings(tmp_path / "config.json"))
     params = load_params(tmp_path, model, fp8=False, dtype=jnp.float32)
+    prompts = [rng.integers(96, size=length).tolist() for length in (9, 1, 4)]
     with jax.default_matmul_precision("highest"):
-        hidden, _ = decode(model, params, jnp.asarray(tokens), empty_cache(model, params, 48))
-        logits = to_logits(params, hidden)
-    assert_close(logits, theirs(torch.tensor(tokens[None])).logits[0].numpy(), 1e-5)
+        steps = list(generate(model, params, prompts, 6))
+    for i, prompt in enumerate(prompts):
+        expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
+        np.testing.assert_array_equal([new[i] for new in steps], expected[0, len(prompt) :])
 
 
 @pytest.fixture

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 from finetuning.sequences import Sequences, cut_sequences
 from finetuning.trainer import Trainer
-from foreign_files import contents, write_folder, write_llama
+from foreign_files import contents, write_folder, write_llama, write_mixture
 from inference.architecture import read_architecture
-from inference.model import decode, empty_cache, forward
+from inference.decoding import prefill
+from inference.model import forward
 from inference.source import read_settings, read_tokenizer
 from inference.weights import load_params
 from reference import BF16, assert_close, f64
@@ -48,8 +49,15 @@ def test_whole_sequences_give_what_decoding_does(tmp_path, rng):
     model = read_architecture(read_settings(tmp_path / "config.json"))
     params, tokens = load_params(tmp_path, model, fp8=False), rng.integers(64, size=(2, 32))
     whole = jax.jit(forward, static_argnums=0)(model, params, tokens)
-    last, _ = decode(model, params, tokens[1], empty_cache(model, params, 32))
-    assert_close(whole[1], f64(last), 0.02)
+    cached, _ = jax.jit(prefill, static_argnums=(0, 4))(model, params, tokens, np.full(2, 32), 32)
+    assert_close(whole, f64(cached), 0.02)
+
+
+def test_a_mixture_of_experts_is_refused(tmp_path, command, rng):
+    write_mixture(tmp_path / "model", rng)
+    with pytest.raises(SystemExit, match="'qwen3_moe' is not supported for fine-tuning"):
+        finetune.main([*command, f"--out={tmp_path / 'out'}"])
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
-import functools
+import itertools
 import json
+import os
 import re
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import generate as example
@@ -10,9 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from foreign_files import contents, write_folder, write_llama
-from inference.architecture import read_architecture
-from inference.model import decode, empty_cache, linear, to_logits
+from decoded import logits_of_steps
+from foreign_files import contents, write_folder, write_llama, write_mixture
+from inference import attention, speed, tasks
+from inference.architecture import Mixture, read_architecture
+from inference.experts import route
+from inference.layers import feed_forward, linear
 from inference.source import (
     encode_prompt,
     find_folder,
@@ -21,10 +26,11 @@ from inference.source import (
     read_tokenizer,
 )
 from inference.tasks import generate, perplexity
-from inference.weights import load_params
-from reference import assert_same_bits, f64
+from inference.weights import load_params, random_params, stacked, to_params
+from reference import assert_close, assert_same_bits, f64
+from reference import decode as decode_fp8
 
-from jaxbf16 import Quantized, quantize
+from jaxbf16 import Quantized, load_checkpoint, quantize, save_checkpoint
 from jaxbf16.__main__ import main as command_line
 
 
@@ -38,20 +44,24 @@ def architecture(folder):
     return read_architecture(read_settings(folder / "config.json"))
 
 
-@functools.partial(jax.jit, static_argnames="model")
-def all_logits(model, params, tokens):
-    hidden, _ = decode(model, params, tokens, empty_cache(model, params, len(tokens)))
-    return to_logits(params, hidden)
+def in_float32(folder):
+    model = architecture(folder)
+    params = load_params(folder, model, fp8=False, dtype=jnp.float32)
+    return model, params._replace(head=params.embedding[::-1])  # a tied head would repeat its input
+
+
+def texts(model, params, prompts, count, **options):
+    with jax.default_matmul_precision("highest"):
+        steps = list(generate(model, params, prompts, count, **options))
+    return [[new[i] for new in steps if i in new] for i in range(len(prompts))]
 
 
 def test_generating_and_scoring_agree_with_one_pass_over_the_text(folder):
-    model, prompt = architecture(folder), [5, 9, 2, 40, 17, 33]
-    params = load_params(folder, model, fp8=False, dtype=jnp.float32)
-    params = params._replace(head=params.embedding[::-1])  # a tied head would repeat its input
+    (model, params), prompt = in_float32(folder), [5, 9, 2, 40, 17, 33]
+    [new] = texts(model, params, [prompt], 8)
+    assert texts(model, params, [prompt], 8, stop={new[3]}) == [new[: new.index(new[3])]]
+    [logits] = logits_of_steps(model, params, np.array([prompt + new]), [13], 0)
     with jax.default_matmul_precision("highest"):
-        new = list(generate(model, params, prompt, 8))
-        assert list(generate(model, params, prompt, 8, stop={new[3]})) == new[: new.index(new[3])]
-        logits = f64(all_logits(model, params, np.int32(prompt + new)))[:-1]
         scored = perplexity(model, params, prompt + new, context=16)
     assert new == logits[5:].argmax(axis=-1).tolist()
     assert len(set(new)) > 2
@@ -59,12 +69,301 @@ def test_generating_and_scoring_agree_with_one_pass_over_the_text(folder):
     assert scored == pytest.approx(np.exp(surprise.mean()), rel=1e-4)
 
 
+PROMPTS = [[5, 9, 2], [40], [17, 33, 8, 61, 20, 3, 11]]
+
+
+@pytest.mark.parametrize(
+    ("write", "scan", "temperature"),
+    [(write_llama, False, 0), (write_llama, True, 1), (write_mixture, False, 0)],
+)
+def test_a_batch_gives_each_prompt_what_it_gets_alone(tmp_path, rng, write, scan, temperature):
+    write(tmp_path, rng)
+    model, params = in_float32(tmp_path)
+    params = stacked(params) if scan else params
+    together = texts(model, params, PROMPTS, 6, temperature=temperature, seed=4)
+    assert len(set(map(tuple, together))) == 3
+    for i, prompt in enumerate(PROMPTS):
+        assert texts(model, params, [prompt], 6, temperature=temperature, seed=4 + i) == [
+            together[i]
+        ]
+
+
+@pytest.mark.parametrize("write", [write_llama, write_mixture])
+def test_padding_changes_no_bit_in_fp8(tmp_path, rng, write):
+    write(tmp_path, rng)
+    model, tokens = architecture(tmp_path), rng.integers(64, size=(2, 12))
+    params = load_params(tmp_path, model, fp8=True)
+    other = np.concatenate([tokens[:, :5], 63 - tokens[:, 5:]], axis=1)
+    first, second = (logits_of_steps(model, params, own, [3, 10], 2) for own in (tokens, other))
+    np.testing.assert_array_equal(first[0], second[0])
+    assert not np.array_equal(first[1], second[1])
+
+
+def test_each_sequence_stops_by_itself(folder):
+    model, params = in_float32(folder)
+    whole = texts(model, params, PROMPTS, 8, temperature=2)
+    stop = {whole[0][2], whole[1][0]}
+    expected = [list(itertools.takewhile(lambda token: token not in stop, own)) for own in whole]
+    assert len(set(map(len, expected))) == 3
+    assert texts(model, params, PROMPTS, 8, temperature=2, stop=stop) == expected
+
+
+def test_steps_are_launched_ahead_until_all_have_stopped(folder, monkeypatch):
+    (model, params), compile_step, launches = in_float32(folder), tasks.compile_step, []
+
+    def counted(*arguments):
+        step = compile_step(*arguments)
+        return lambda *operands: launches.append(1) or step(*operands)
+
+    monkeypatch.setattr(tasks, "compile_step", counted)
+    seen = [(new[0], len(launches)) for new in generate(model, params, [[5]], 7, temperature=2)]
+    tokens, launched = zip(*seen, strict=True)
+    assert launched == (1, 4, 5, 6, 7, 7, 7)  # The first launch only warms up.
+    launches.clear()
+    assert len(list(generate(model, params, [[5]], 60, temperature=2, stop={tokens[1]}))) == 1
+    assert len(launches) == 4
+
+
+def test_the_speed_leaves_out_the_first_tokens_and_stopped_sequences(monkeypatch):
+    now = [0.0]
+
+    def steps():
+        for now[0], running in [(100.0, 3), (100.25, 3), (100.5, 1)]:
+            yield dict.fromkeys(range(running), 0)
+        now[0] = 200.0
+
+    monkeypatch.setattr(speed.time, "perf_counter", lambda: now[0])
+    stopwatch = speed.Stopwatch()
+    assert list(map(len, stopwatch.timed(steps()))) == [3, 3, 1]
+    assert str(stopwatch) == "decoded 8.0 tokens a second, in 2 steps of 250.00 ms"
+
+
+def test_the_program_prints_a_batch_as_it_does_each_prompt(folder, capsys):
+    def lines(*options):
+        example.main(
+            [str(folder), "--precision=bf16", "--score-tokens=0", "--new-tokens=5", *options]
+        )
+        return capsys.readouterr().out.splitlines()[1:]
+
+    first, second, rate = lines("--prompt=w1 w2 w3", "--prompt=w9", "--no-scan")
+    assert first == f"[1] {lines('--prompt=w1 w2 w3')[0]}"
+    assert second == f"[2] {lines('--prompt=w9')[0]}"
+    assert re.fullmatch(r"decoded \S+ tokens a second, in 4 steps of \S+ ms", rate)
+
+
+def test_random_weights_are_timed_from_a_config_and_never_stop(tmp_path, rng, capsys):
+    write_mixture(tmp_path, rng, eos_token_id=list(range(64)))
+    (tmp_path / "model.safetensors").unlink()
+    options = ["--random-weights", "--precision=fp8", "--cached=20", "--batch=3", "--new-tokens=3"]
+    example.main([str(tmp_path), *options])
+    [(rate, time)] = re.findall(r"decoded (\S+) .* in 2 steps of (\S+) ms", capsys.readouterr().out)
+    assert float(rate.replace(",", "")) * float(time.replace(",", "")) == pytest.approx(
+        3000, rel=0.1
+    )
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_random_weights_are_laid_out_as_loaded_ones(tmp_path, rng, fp8):
+    write_mixture(tmp_path, rng)
+    model = architecture(tmp_path)
+    both = random_params(model, 0, fp8=fp8), load_params(tmp_path, model, fp8=fp8)
+    drawn, loaded = (jax.tree.map(lambda x: (x.shape, x.dtype), params) for params in both)
+    assert repr(drawn) == repr(loaded)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_the_router_takes_the_likeliest_and_the_first_of_equals(rng, normalized):
+    logits = rng.integers(-3, 3, size=(2, 5, 16)).astype(np.float32)
+    experts, weights = route(Mixture(16, 4, 1, normalized, ()), jnp.asarray(logits), jnp.eye(16))
+    order = np.argsort(-logits, kind="stable")[..., :4]
+    top = np.exp(np.take_along_axis(logits, order, -1))
+    np.testing.assert_array_equal(experts, order)
+    assert_close(
+        weights, top / (top if normalized else np.exp(logits)).sum(-1, keepdims=True), 1e-6
+    )
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_nan_in_the_router_reaches_the_result(tmp_path, rng, fp8):
+    write_mixture(tmp_path, rng, num_experts_per_tok=1)
+    model = architecture(tmp_path)
+    layer = load_params(tmp_path, model, fp8=fp8).layers[1]
+    layer["mlp.gate.weight"] = layer["mlp.gate.weight"].at[7, 0].set(jnp.nan)
+    x = jnp.asarray(rng.normal(size=(1, 3, 192)), jnp.bfloat16)
+    assert np.isnan(f64(jax.jit(feed_forward, static_argnums=0)(model, layer, x))).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 600])
+@pytest.mark.parametrize(("fp8", "bound"), [(False, 1e-5), (True, 0.06)])
+def test_a_layer_of_experts_against_numpy(tmp_path, rng, tokens, fp8, bound):
+    tensors, x = write_mixture(tmp_path, rng), rng.normal(size=(tokens, 192)).astype(np.float32)
+
+    def weight(name):
+        w = tensors[f"model.layers.1.mlp.{name}.weight"]
+        return decode_fp8(quantize(w, (128, 128))) if fp8 and "_proj" in name else f64(w)
+
+    shares = np.exp(x @ weight("gate").T)
+    shares *= shares >= np.sort(shares)[:, -2:-1]
+    expected = np.zeros(x.shape)
+    for i, share in enumerate(shares.T / shares.sum(axis=1)):
+        gate, up, down = (weight(f"experts.{i}.{name}_proj").T for name in ("gate", "up", "down"))
+        expected += share[:, None] * ((x @ gate) / (1 + np.exp(-x @ gate)) * (x @ up) @ down)
+    model = architecture(tmp_path)
+    layer = load_params(tmp_path, model, fp8=fp8, dtype=jnp.float32).layers[1]
+    assert isinstance(layer["mlp.experts.up_proj.weight"], Quantized) == fp8
+    with jax.default_matmul_precision("highest"):
+        found = jax.jit(feed_forward, static_argnums=0)(model, layer, x[None])
+    assert_close(found[0], expected, bound)
+
+
+def fused(tensors, module="model.layers.1.mlp.experts"):
+    """With the experts as Transformers 5 holds them."""
+    gate, up, down = (
+        np.stack([tensors[f"{module}.{i}.{name}_proj.weight"] for i in range(8)])
+        for name in ("gate", "up", "down")
+    )
+    stacks = {"gate_up_proj": np.concatenate([gate, up], axis=1), "down_proj": down}
+    others = {name: jnp.asarray(x) for name, x in tensors.items() if module not in name}
+    return others | {f"{module}.{name}": quantize(w, (128, 128)) for name, w in stacks.items()}
+
+
 @pytest.mark.optimized
-def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, folder):
+def test_fused_fp8_experts_equal_separate_ones(tmp_path, rng):
+    save_checkpoint(tmp_path / "fused", fused(write_mixture(tmp_path, rng)))
+    model = architecture(tmp_path)
+    ours, theirs = (
+        load_params(f, model, fp8=True).layers[1] for f in (tmp_path, tmp_path / "fused")
+    )
+    for name in ("gate", "up", "down"):
+        jax.tree.map(
+            assert_same_bits, *(own[f"mlp.experts.{name}_proj.weight"] for own in (ours, theirs))
+        )
+
+    tensors = fused(write_mixture(tmp_path, rng, hidden=64))
+    with pytest.raises(ValueError, match="FP8 blocks that span gate and up"):
+        to_params(tensors, architecture(tmp_path), fp8=True)
+
+
+def test_loading_frees_each_layer_s_experts_before_the_next(tmp_path, rng):
+    write_mixture(tmp_path, rng)
+    tensors = load_checkpoint(tmp_path)
+    parts, alive = [weakref.ref(x) for name, x in tensors.items() if ".experts." in name], []
+
+    class Watched(dict):
+        def pop(self, name, *default):
+            if name == "model.layers.1.input_layernorm.weight":
+                alive.extend(part() is not None for part in parts)
+            return super().pop(name, *default)
+
+    tensors = Watched(tensors)
+    to_params(tensors, architecture(tmp_path), fp8=True)
+    assert alive == [False] * 24
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: None, r"lacks the tensor 'model.layers.1.mlp.experts.5.up_proj.weight'"),
+        (lambda w: w.T, r"experts.5.up_proj.weight' has shape \(192, 128\)"),
+        (lambda w: quantize(w, (128, 128)), "experts' mixes float32 and float8_e4m3fn"),
+    ],
+)
+def test_a_bad_expert_is_named(tmp_path, rng, change, message):
+    write_mixture(tmp_path, rng)
+    tensors, name = load_checkpoint(tmp_path), "model.layers.1.mlp.experts.5.up_proj.weight"
+    if (changed := change(tensors.pop(name))) is not None:
+        tensors[name] = changed
+    with pytest.raises(ValueError, match=message):
+        to_params(tensors, architecture(tmp_path), fp8=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"num_experts": None}, [], "lacks 'num_experts'"),
+        ({"num_local_experts": 1}, [], "num_experts_per_tok 2 exceeds num_local_experts 1"),
+        ({"num_experts": 4}, [], "has shape (8, 192), but config.json implies (4, 192)"),
+        ({"mlp_only_layers": "0"}, [], "mlp_only_layers must list layers' numbers, got '0'"),
+        ({"decoder_sparse_step": 0}, [], "decoder_sparse_step must be a positive number"),
+        ({"num_key_value_heads": 4}, [], "num_key_value_heads 4 must divide num_attention_heads 6"),
+        ({}, ["--prompt=w1", "--prompt="], "prompt 2 is empty"),
+        ({}, ["--prompt="], "the prompt is empty"),
+        ({}, ["--prompt=w1", "--prompt=" + "w1 " * 2040], "2072 tokens are more than the model's"),
+        ({}, ["--cached=2040"], "2072 tokens are more than the model's"),
+        ({}, ["--cached=0"], "--cached must be at least 1"),
+        ({}, ["--cached=8", "--batch=0"], "--batch must be at least 1"),
+        ({}, ["--cached=8", "--new-tokens=1"], "--new-tokens must be at least 2"),
+        ({}, ["--cached=8", "--prompt=w1"], "takes no --prompt"),
+        ({}, ["--batch=2"], "--batch goes with --cached"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, rng, settings, options, message, capsys):
+    write_mixture(tmp_path, rng, **settings)
+    with pytest.raises(SystemExit) as stop:
+        example.main([str(tmp_path), *options])
+    assert message in f"{stop.value} {capsys.readouterr().err}"
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "expected"),
+    [
+        ("NVIDIA H100 80GB HBM3", "9.0", True),
+        ("NVIDIA B200", "10.0", True),
+        ("NVIDIA GeForce RTX 2080 Ti", "7.5", False),
+        ("AMD Instinct MI300X", "gfx942", False),
+    ],
+)
+def test_only_gpus_that_have_cudnn_s_attention_take_it(monkeypatch, kind, capability, expected):
+    q, device = jnp.zeros(64, jnp.bfloat16), SimpleNamespace(device_kind=kind)
+    device.compute_capability = capability
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [device])
+    assert attention._has_cudnn(q) == expected
+
+
+@pytest.mark.parametrize("platform", ["any", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def test_cudnn_s_form_of_attention_agrees_with_the_products(rng, monkeypatch, platform):
+    def normal(*shape):
+        return jnp.asarray(rng.normal(size=shape), jnp.bfloat16)
+
+    lengths, q = jnp.asarray(rng.integers(127, size=32), jnp.int32), normal(32, 1, 8, 128)
+    past = attention.Past(normal(32, 2, 128, 128), normal(32, 2, 128, 128))
+    operands = lengths, q, normal(32, 1, 2, 128), normal(32, 1, 2, 128), past, ()
+    real, kernels = jax.nn.dot_product_attention, []
+
+    def noted(*arguments, implementation, **options):
+        kernels.append(implementation)
+        with jax.numpy_dtype_promotion("standard"):
+            return real(
+                *arguments, implementation=None if platform == "any" else implementation, **options
+            )
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", noted)
+    monkeypatch.setattr(attention, "_has_cudnn", lambda _: False)
+    expected, _ = attention.attend_to_past(*operands)
+    monkeypatch.setattr(attention, "_has_cudnn", lambda _: True)
+    found, _ = attention.attend_to_past(*operands)
+    assert kernels == ["cudnn"]
+    assert_close(found, f64(expected), 0.01)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("write", [write_llama, write_mixture])
+def test_an_fp8_checkpoint_equals_a_wide_one_quantized_on_load(tmp_path, rng, write):
+    write(folder := tmp_path / "wide", rng)
     command_line(["convert", str(folder), str(tmp_path / "fp8")])
     ours, stored = (load_params(f, architecture(f), fp8=True) for f in (folder, tmp_path / "fp8"))
-    assert sum(isinstance(x, Quantized) for x in stored.layers[0].values()) == 7
+    assert sum(isinstance(x, Quantized) for layer in stored.layers for x in layer.values()) == 14
     jax.tree.map(assert_same_bits, ours, stored)
+
+
+def test_layers_that_differ_in_their_fp8_dtype_are_scanned_apart(folder):
+    tensors, name = load_checkpoint(folder), "model.layers.{}.self_attn.o_proj.weight".format
+    for i, dtype in enumerate([jnp.float8_e4m3fn, jnp.float8_e5m2]):
+        tensors[name(i)] = quantize(tensors[name(i)], (128, 128), dtype=dtype)
+    stacks = stacked(to_params(tensors, architecture(folder), fp8=True)).layers
+    dtypes = [stack["self_attn.o_proj.weight"].values.dtype for stack in stacks]
+    assert dtypes == [jnp.float8_e4m3fn, jnp.float8_e5m2]
 
 
 def test_an_outlier_in_the_inputs_loses_nothing_to_fp8(rng):
@@ -152,6 +451,15 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, rng, settings, messa
     write_llama(tmp_path, rng, **settings)
     with pytest.raises(SystemExit, match=message):
         example.main([str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"])
+def test_the_user_s_share_of_memory_is_the_only_one(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: "0.5"})
+    monkeypatch.setattr(example, "run", lambda _: None)
+    monkeypatch.setattr(example, "parse_arguments", lambda _: None)
+    example.main([])
+    assert os.environ == {name: "0.5"}
 
 
 def test_no_tensor_is_ignored(tmp_path, rng):

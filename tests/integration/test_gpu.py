@@ -199,6 +199,20 @@ QUANTIZE |= {"e5m2": False, "power_of_two": True}
             {"power_of_two": True},
             "x must have a dtype in",
         ),
+        (
+            "few_tokens_matmuls",
+            [((1, 33, 128), BF16), ((1, 8, 128), E4M3), ((1, 1, 1), F32)],
+            [((1, 33, 8), BF16)],
+            {"power_of_two": True, "batch_invariant": False},
+            "M must be from 1 to 32",
+        ),
+        (
+            "few_tokens_swiglu",
+            [((1, 3, 128), BF16), *[((1, 16, 128), E4M3), ((1, 1, 1), F32)] * 3],
+            [((1, 3, 16), BF16)] * 2,
+            {"power_of_two": True, "batch_invariant": False},
+            r"w must have shape \[1, 16, 16\], got \[1, 16, 128\]",
+        ),
         ("quantize", [((1, 8, 8), np.int32)], [((1,), F32)], QUANTIZE, "x must have a dtype in"),
         ("quantize", [((1, 8, 8), F32)], [((1, 8, 8), E4M3)], QUANTIZE, "needs 2 results, got 1"),
         (

@@ -102,3 +102,28 @@ def write_llama(folder, rng, width=192, **settings):
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     return tensors
+
+
+def write_mixture(folder, rng, hidden=128, **settings):
+    """`write_llama` as a Qwen3-MoE, whose second layer has eight experts in place of its MLP."""
+    width, count = 192, 8
+    config = {
+        "model_type": "qwen3_moe",
+        "num_experts": count,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": hidden,
+        "mlp_only_layers": [0],
+        "norm_topk_prob": True,
+    }
+    dense = write_llama(folder, rng, width, **config | settings)
+    shapes = {f"{i}.self_attn.{name}_norm": (32,) for i in range(2) for name in "qk"}
+    shapes["1.mlp.gate"] = (count, width)
+    for i in range(count):
+        shapes |= {f"1.mlp.experts.{i}.{name}_proj": (hidden, width) for name in ("gate", "up")}
+        shapes[f"1.mlp.experts.{i}.down_proj"] = (width, hidden)
+    tensors = {name: x for name, x in dense.items() if ".1.mlp." not in name}
+    for module, shape in shapes.items():
+        values = rng.normal(len(shape) == 1, width**-0.5, shape)
+        tensors[f"model.layers.{module}.weight"] = values.astype(np.float32)
+    write_folder(folder, tensors)
+    return tensors

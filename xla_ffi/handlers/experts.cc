@@ -1,4 +1,4 @@
-// The handlers of `moe` that sort, requantize and combine, and the one for a few tokens.
+// The handlers of `moe` that sort, requantize and combine, and those for a few tokens.
 //
 // kernels/experts/experts.h explains the choices and their rows.
 #include "kernels/experts/experts.h"
@@ -6,6 +6,7 @@
 #include "handlers/gemm_checks.h"
 #include "handlers/handlers.h"
 #include "handlers/quantize.h"
+#include "kernels/sm90_gemm/launch.h"
 
 namespace jaxbf16 {
 namespace {
@@ -106,10 +107,10 @@ ffi::Error TakeWeight(Buffer w, Buffer scales, const Shape& shape, experts::Weig
   return ffi::Error::Success();
 }
 
-ffi::Error FewTokens(cudaStream_t stream, int32_t device, Buffer x, Buffer chosen, Buffer weights,
-                     Buffer gate, Buffer gate_scales, Buffer up, Buffer up_scales, Buffer down,
-                     Buffer down_scales, Result out, Result hidden, bool power_of_two) {
-  RETURN_IF_ERROR(CheckHopper("moe", device));
+// Checks and fills in all but the routing weights and the result.
+ffi::Error TakeFewTokens(Buffer x, Buffer chosen, Buffer gate, Buffer gate_scales, Buffer up,
+                         Buffer up_scales, Buffer down, Buffer down_scales, Buffer hidden,
+                         experts::FewTokens& p) {
   Shape shape;
   RETURN_IF_ERROR(CheckChoices("moe: experts", chosen, shape));
   RETURN_IF_ERROR(CheckRank("moe: w_gate", gate, 3));
@@ -117,22 +118,59 @@ ffi::Error FewTokens(cudaStream_t stream, int32_t device, Buffer x, Buffer chose
   RETURN_IF_ERROR(CheckWholeBlocks("moe: D", d));
   RETURN_IF_ERROR(CheckWholeBlocks("moe: H", h));
   RETURN_IF_ERROR(CheckBuffer("moe: x", x, {ffi::BF16}, {shape[0], d}));
-  RETURN_IF_ERROR(CheckBuffer("moe: weights", weights, {ffi::F32}, shape));
-  RETURN_IF_ERROR(CheckBuffer("moe: the result", *out, {ffi::BF16}, {shape[0], d}));
-  RETURN_IF_ERROR(CheckBuffer("moe: the scratch", *hidden, {ffi::BF16}, {shape[0], shape[1], h}));
-  experts::FewTokens p{.choices = {chosen.typed_data<int32_t>(), int32_t(shape[0]),
-                                   int32_t(shape[1]), int32_t(count)},
-                       .weights = weights.typed_data<float>(),
-                       .x = AsBf16(x),
-                       .hidden = AsBf16(*hidden),
-                       .out = AsBf16(*out),
-                       .width = int32_t(d),
-                       .hidden_width = int32_t(h),
-                       .power_of_two = power_of_two};
+  RETURN_IF_ERROR(CheckBuffer("moe: the scratch", hidden, {ffi::BF16}, {shape[0], shape[1], h}));
+  p.choices = {chosen.typed_data<int32_t>(), int32_t(shape[0]), int32_t(shape[1]), int32_t(count)};
+  p.x = AsBf16(x), p.hidden = AsBf16(hidden), p.width = d, p.hidden_width = h;
   RETURN_IF_ERROR(TakeWeight(gate, gate_scales, {count, h, d}, p.gate));
   RETURN_IF_ERROR(TakeWeight(up, up_scales, {count, h, d}, p.up));
-  RETURN_IF_ERROR(TakeWeight(down, down_scales, {count, d, h}, p.down));
+  return TakeWeight(down, down_scales, {count, d, h}, p.down);
+}
+
+ffi::Error FewTokens(cudaStream_t stream, int32_t device, Buffer x, Buffer chosen, Buffer weights,
+                     Buffer gate, Buffer gate_scales, Buffer up, Buffer up_scales, Buffer down,
+                     Buffer down_scales, Result out, Result hidden, bool power_of_two) {
+  RETURN_IF_ERROR(CheckHopper("moe", device));
+  experts::FewTokens p{.power_of_two = power_of_two};
+  RETURN_IF_ERROR(
+      TakeFewTokens(x, chosen, gate, gate_scales, up, up_scales, down, down_scales, *hidden, p));
+  RETURN_IF_ERROR(CheckBuffer("moe: weights", weights, {ffi::F32}, ShapeOf(chosen)));
+  RETURN_IF_ERROR(CheckBuffer("moe: the result", *out, {ffi::BF16}, ShapeOf(x)));
+  p.weights = weights.typed_data<float>(), p.out = AsBf16(*out);
   return CheckCuda("moe", experts::LaunchFewTokens(p, stream));
+}
+
+// Gives a row for each choice, to be combined. Its bits are those of the GEMMs for sorted rows.
+ffi::Error FewTokensInvariant(cudaStream_t stream, int32_t device, Buffer x, Buffer chosen,
+                              Buffer gate, Buffer gate_scales, Buffer up, Buffer up_scales,
+                              Buffer down, Buffer down_scales, Result rows, Result hidden,
+                              bool power_of_two) {
+  int num_sms;
+  RETURN_IF_ERROR(CheckDevice("moe", device, num_sms));
+  experts::FewTokens p{};
+  RETURN_IF_ERROR(
+      TakeFewTokens(x, chosen, gate, gate_scales, up, up_scales, down, down_scales, *hidden, p));
+  const int32_t choices = chosen.element_count(), d = p.width, h = p.hidden_width;
+  RETURN_IF_ERROR(CheckBuffer("moe: the rows", *rows, {ffi::BF16}, {1, choices, d}));
+  if (const int64_t tiles = int64_t{choices} * (std::max(d, h) / gemm::kWgmmaM);
+      tiles > kLongestAxis) {
+    return Invalid("moe: the choices must have at most ", kLongestAxis, " tiles, got ", tiles);
+  }
+  const auto product = [&](const void* from, experts::Weight w, int32_t n, int32_t k, void* to) {
+    return gemm::Problem{.batch = choices,
+                         .m = 1,
+                         .n = n,
+                         .k = k,
+                         .lhs = {.type = DType::kE4M3, .blocking = Blocking::kRow},
+                         .rhs = {w.values, DType::kE4M3, w.scales, Blocking::kTile},
+                         .out = {.values = to, .type = DType::kBf16},
+                         .unquantized_lhs = {from, DType::kBf16, power_of_two},
+                         .batch_invariant = true};
+  };
+  const gemm::Routing routing{p.choices.experts, p.choices.count, p.choices.per_token};
+  return CheckCuda(
+      "moe", gemm::LaunchFewChoicesSwiglu(
+                 product(p.x, p.gate, h, d, p.hidden), product(p.x, p.up, h, d, p.hidden),
+                 product(p.hidden, p.down, d, h, rows->untyped_data()), routing, num_sms, stream));
 }
 
 }  // namespace
@@ -174,6 +212,20 @@ DEFINE_HANDLER(Jaxbf16MoeFewTokens, FewTokens,
                    .Arg<Buffer>()  // down
                    .Arg<Buffer>()  // down_scales
                    .Ret<Buffer>()  // out
+                   .Ret<Buffer>()  // hidden
+                   .Attr<bool>("power_of_two"));
+
+DEFINE_HANDLER(Jaxbf16MoeFewTokensInvariant, FewTokensInvariant,
+               BindStreamAndDevice()
+                   .Arg<Buffer>()  // x
+                   .Arg<Buffer>()  // chosen
+                   .Arg<Buffer>()  // gate
+                   .Arg<Buffer>()  // gate_scales
+                   .Arg<Buffer>()  // up
+                   .Arg<Buffer>()  // up_scales
+                   .Arg<Buffer>()  // down
+                   .Arg<Buffer>()  // down_scales
+                   .Ret<Buffer>()  // rows
                    .Ret<Buffer>()  // hidden
                    .Attr<bool>("power_of_two"));
 

@@ -36,11 +36,12 @@ ffi::Error PlanAndLaunch(const gemm::Problem& problem, int64_t sm_count, int dev
                    gemm::LaunchDense(problem, gemm::ChoosePlan(problem, num_sms), stream));
 }
 
+template <bool kBatchInvariant>
 ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::AnyBuffer a_scales,
                    ffi::AnyBuffer b, ffi::AnyBuffer b_scales, ffi::RemainingArgs addends,
                    ffi::Result<ffi::AnyBuffer> out, Blocking a_blocking, Blocking b_blocking,
                    bool has_bias, bool accumulates, bool gelu, int64_t sm_count) {
-  gemm::Problem p{};
+  gemm::Problem p{.batch_invariant = kBatchInvariant};
   RETURN_IF_ERROR(MakeProblem(device, a, b, b_scales, b_blocking, *out, p));
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", a, a_scales, a_blocking, p.batch, p.m, p.k));
   Addends found;
@@ -57,25 +58,31 @@ ffi::Error Fp8Gemm(cudaStream_t stream, int32_t device, ffi::AnyBuffer a, ffi::A
 //
 // Every CTA needs all of x, so the GEMM quantizes it in each CTA only if it has few rows. Otherwise
 // the quantize kernel does it once, and the GEMM overlaps that by programmatic dependent launch.
+template <bool kBatchInvariant>
 ffi::Error Fp8GemmQuantizing(cudaStream_t stream, int32_t device, ffi::AnyBuffer x,
                              ffi::AnyBuffer b, ffi::AnyBuffer b_scales,
                              ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> a,
                              ffi::Result<ffi::AnyBuffer> a_scales, bool power_of_two) {
-  gemm::Problem p{};
+  gemm::Problem p{.batch_invariant = kBatchInvariant};
   RETURN_IF_ERROR(MakeProblem(device, x, b, b_scales, Blocking::kTile, *out, p));
   RETURN_IF_ERROR(CheckBuffer("fp8_gemm: x", x, {ffi::BF16, ffi::F16, ffi::F32}, ShapeOf(x)));
   RETURN_IF_ERROR(CheckOperand("fp8_gemm: a", *a, *a_scales, Blocking::kRow, p.batch, p.m, p.k));
   p.lhs = OperandOf(*a, *a_scales, Blocking::kRow);
-  if (p.m <= gemm::kMaxQuantizedRows) {
-    p.unquantized_lhs = {x.untyped_data(), DTypeOf(x.element_type()), power_of_two};
-  } else {
+  p.unquantized_lhs = {x.untyped_data(), DTypeOf(x.element_type()), power_of_two};
+  int num_sms;
+  RETURN_IF_ERROR(CountSms("fp8_gemm", device, num_sms));
+  if (gemm::FitsFewTokensKernel(p) &&
+      gemm::PaysToQuantize(gemm::FewTokensPlan(p, /*gated=*/false, num_sms), num_sms)) {
+    return CheckCuda("fp8_gemm", gemm::LaunchFewTokens({p}, num_sms, stream));
+  }
+  if (p.m > gemm::kMaxQuantizedRows) {
     quantize::Problem of_x = QuantizeProblemFor(x, power_of_two);
     of_x.row_major = {Blocking::kRow, static_cast<uint8_t*>(a->untyped_data()),
                       a_scales->typed_data<float>()};
     of_x.launch_dependents = true;
     const bool e5m2 = a->element_type() == ffi::F8E5M2;
     RETURN_IF_ERROR(RunQuantize(of_x, p.batch, x.element_type(), e5m2, stream));
-    p.lhs_is_pending = true;
+    p.unquantized_lhs = {}, p.lhs_is_pending = true;
   }
   return PlanAndLaunch(p, /*sm_count=*/0, device, stream);
 }
@@ -102,32 +109,40 @@ ffi::Error Fp8GemmIntoStack(cudaStream_t stream, int32_t device, ffi::AnyBuffer 
   return PlanAndLaunch(p, /*sm_count=*/0, device, stream);
 }
 
+auto BindGemm() {
+  return BindStreamAndDevice()
+      .Arg<ffi::AnyBuffer>()  // a
+      .Arg<ffi::AnyBuffer>()  // a_scales
+      .Arg<ffi::AnyBuffer>()  // b
+      .Arg<ffi::AnyBuffer>()  // b_scales
+      .RemainingArgs()        // addends
+      .Ret<ffi::AnyBuffer>()  // out
+      .Attr<Blocking>("a_blocking")
+      .Attr<Blocking>("b_blocking")
+      .Attr<bool>("has_bias")
+      .Attr<bool>("accumulates")
+      .Attr<bool>("gelu")
+      .Attr<int64_t>("sm_count");
+}
+
+auto BindQuantizing() {
+  return BindStreamAndDevice()
+      .Arg<ffi::AnyBuffer>()  // x
+      .Arg<ffi::AnyBuffer>()  // b
+      .Arg<ffi::AnyBuffer>()  // b_scales
+      .Ret<ffi::AnyBuffer>()  // out
+      .Ret<ffi::AnyBuffer>()  // a
+      .Ret<ffi::AnyBuffer>()  // a_scales
+      .Attr<bool>("power_of_two");
+}
+
 }  // namespace
 
-DEFINE_HANDLER(Jaxbf16Fp8GemmCuda, Fp8Gemm,
-               BindStreamAndDevice()
-                   .Arg<ffi::AnyBuffer>()  // a
-                   .Arg<ffi::AnyBuffer>()  // a_scales
-                   .Arg<ffi::AnyBuffer>()  // b
-                   .Arg<ffi::AnyBuffer>()  // b_scales
-                   .RemainingArgs()        // addends
-                   .Ret<ffi::AnyBuffer>()  // out
-                   .Attr<Blocking>("a_blocking")
-                   .Attr<Blocking>("b_blocking")
-                   .Attr<bool>("has_bias")
-                   .Attr<bool>("accumulates")
-                   .Attr<bool>("gelu")
-                   .Attr<int64_t>("sm_count"));
-
-DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizing, Fp8GemmQuantizing,
-               BindStreamAndDevice()
-                   .Arg<ffi::AnyBuffer>()  // x
-                   .Arg<ffi::AnyBuffer>()  // b
-                   .Arg<ffi::AnyBuffer>()  // b_scales
-                   .Ret<ffi::AnyBuffer>()  // out
-                   .Ret<ffi::AnyBuffer>()  // a
-                   .Ret<ffi::AnyBuffer>()  // a_scales
-                   .Attr<bool>("power_of_two"));
+// Invariance has targets of its own, because programs that were exported lack any new attribute.
+DEFINE_HANDLER(Jaxbf16Fp8GemmCuda, Fp8Gemm<false>, BindGemm());
+DEFINE_HANDLER(Jaxbf16Fp8GemmCudaInvariant, Fp8Gemm<true>, BindGemm());
+DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizing, Fp8GemmQuantizing<false>, BindQuantizing());
+DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizingInvariant, Fp8GemmQuantizing<true>, BindQuantizing());
 
 DEFINE_HANDLER(Jaxbf16Fp8GemmIntoStack, Fp8GemmIntoStack,
                BindStreamAndDevice()

@@ -36,9 +36,9 @@ from jaxbf16._ops.totals import COUNT, Totals
 from jaxbf16._sharding.plan import Plan, Signature, numbered
 from jaxbf16._sharding.specs import MeshAxes
 
-# A chunk that is added to dw reads and writes all of it, which a GEMM over this many tokens hides.
-# Chunks that are held for one GEMM have no such cost, and take the shorter length in FP8 too.
-MOST_TOKENS_IN_FP8, MOST_TOKENS_IN_BF16 = 4096, 2048
+# A chunk that is added to dw reads and writes all of it, and in FP8 only a long one hides that.
+# Chunks that are held for one GEMM have no such cost, and are short.
+SHORT_CHUNK, LONG_CHUNK = 2048, 4096
 
 
 class Shards(NamedTuple):
@@ -211,10 +211,10 @@ class ChunkedCrossEntropy(Gemm, Composite):
         own = labels.ravel() - classes[0]
         own = jnp.where((labels.ravel() >= 0) & (own >= 0) & (own < len(classes)), own, -1)
 
-        count, length = _count_and_length(tokens, width, MOST_TOKENS_IN_BF16)
+        count, length = _count_and_length(tokens, width, SHORT_CHUNK)
         is_held = self.needed.dw is not None and head.dw.can_hold(count, length, width)
         if self.recipe and not is_held:
-            count, length = _count_and_length(tokens, width, MOST_TOKENS_IN_FP8)
+            count, length = _count_and_length(tokens, width, LONG_CHUNK)
 
         def in_chunks(array: jax.Array) -> jax.Array:
             edges = [(0, count * length - tokens), *[(0, 0)] * (array.ndim - 1)]

@@ -76,6 +76,11 @@ def linear_cross_entropy(
         raise ValueError(f"{NAME}: softcap must be positive or None, got {softcap}")
     if recipe is not None:
         check_recipe(NAME, recipe)
+        if recipe.batch_invariant:
+            raise ValueError(
+                f"{NAME}: a token's loss is not batch invariant, so the recipe must not ask for "
+                "that. Pass one without batch_invariant, or take the logits from matmul."
+            )
     labels, tokens = check_indices(f"{NAME}: labels", labels), x.shape[:-1] or (1,)
     if labels.shape != x.shape[:-1]:
         raise ValueError(

@@ -18,8 +18,7 @@ from jaxbf16._core.symbolic import check_not_symbolic
 from jaxbf16._layers.layer import Layer
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Kept, Wanted
 from jaxbf16._layers.moe.passes import BackwardPass, ForwardPass
-from jaxbf16._layers.moe.plain import in_fp8
-from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, quantizer
+from jaxbf16._layers.recipe import DEFAULT_RECIPE, Recipe, check_recipe, in_fp8, quantizer
 from jaxbf16._layers.weights import Weight, WeightLike, check_weight, for_gemms
 from jaxbf16._ops.op import Output, weights_scope
 from jaxbf16._runtime.backends import check_backend
@@ -225,7 +224,8 @@ class Moe(Layer):
         return jax.tree.map(lambda x: Gather(self.axes, axis)(jnp.expand_dims(x, axis)), of_tokens)
 
     def _to_owners(self, parts: jax.Array, axis: int) -> jax.Array:
-        return Scatter(self.axes, axis)(parts).squeeze(axis) if self.axes else parts
+        scatter = Scatter(self.axes, axis, in_order=self.recipe.batch_invariant)
+        return scatter(parts).squeeze(axis) if self.axes else parts
 
 
 def _are_few(choices: tuple[int, ...], count: int) -> bool:

@@ -23,6 +23,7 @@ from jaxbf16._layers.recipe import Recipe
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.op import Composite, Factor, Gemm, Op, Result, over_batch
 from jaxbf16._runtime import compat
+from jaxbf16._sharding import sums
 from jaxbf16._sharding.cuts import Cuts
 from jaxbf16._sharding.plan import Labels, Plan, Signature, numbered
 from jaxbf16._sharding.specs import Spec, mapped_count
@@ -179,6 +180,14 @@ class ForwardPass(Pass):
     def labels(self) -> tuple[Any, list[Labels]]:
         prefix: Any = self._tokens, self._tokens, self._of_inputs, self._of_down, ["e"]
         return Forward(*prefix), [self._tokens, *self._of_kept[: self.kept_fields]]
+
+    def signature(self) -> Signature:
+        return super().signature()._replace(batch_invariant=self.recipe.batch_invariant)
+
+    def summed(self, plan: Plan, part: jax.Array) -> jax.Array:
+        if self.recipe.batch_invariant and plan.reduced:
+            return sums.reduce_in_order(part, plan.reduced, plan.scattered)
+        return super().summed(plan, part)
 
     def results(self, *operands: Shaped) -> list[Result]:
         (_, tokens, width, hidden), dtype = self.shapes(operands), self.output.dtype

@@ -13,7 +13,7 @@ from jax import lax
 from jaxbf16._core.dtypes import BF16, F32, DType
 from jaxbf16._core.quantized import ROW, Quantized
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Wanted
-from jaxbf16._layers.recipe import Recipe, quantizer, wgrad_quantizers
+from jaxbf16._layers.recipe import Recipe, in_fp8, quantizer, wgrad_quantizers
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.grouped.gemm import GroupedBf16Gemm, GroupedGemm
@@ -70,7 +70,7 @@ class PlainExperts:
         products = self._gate_and_up(operands.inputs)
         to_rows = quantizer(self.recipe, self.recipe.forward_dtype, ROW)
         h = self._quantize("h", to_rows, swiglu_terms(*products)[0])
-        y = self._combine(self._multiply(h, operands.w_down, self.dtype), operands.weights)
+        y = self._combine(self._project(h, operands.w_down), operands.weights)
         return [y, *([self._by_choice(jnp.stack(products, 1))] if keeps_products else [])]
 
     def backward(self, operands: Backward, products: jax.Array, wanted: Wanted) -> list[jax.Array]:
@@ -110,7 +110,7 @@ class PlainExperts:
 
     def _gate_and_up(self, inputs: Inputs) -> list[jax.Array]:
         rows = self._of_tokens(in_fp8(inputs.x, self.recipe))
-        return lax.optimization_barrier([self._multiply(rows, w, self.dtype) for w in inputs[1:]])
+        return lax.optimization_barrier([self._project(rows, w) for w in inputs[1:]])
 
     def _of_tokens(self, x: Rows | None) -> Rows:
         tokens = self.choice_of_row // self.valid.shape[1]
@@ -129,7 +129,13 @@ class PlainExperts:
     def _combine(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         terms = self._by_choice(lax.optimization_barrier(rows)).astype(F32)
         terms = terms if weights is None else terms * weights[..., None]
-        return jnp.where(self.valid[..., None], terms, 0).sum(1).astype(self.dtype)
+        terms = jnp.where(self.valid[..., None], terms, 0)
+        if not self.recipe.batch_invariant:
+            return terms.sum(1).astype(self.dtype)
+        # Without a loop, the shape decides which of the products are fused with their additions.
+        zeros = jnp.zeros(terms.shape[::2], F32)
+        total, _ = lax.scan(lambda total, term: (total + term, None), zeros, terms.swapaxes(0, 1))
+        return total.astype(self.dtype)
 
     def _quantize(self, name: str, like: Quantize, x: jax.Array) -> Quantized:
         if self.cuts and like.row_major:
@@ -149,10 +155,18 @@ class PlainExperts:
             return x
         return self._quantize(name, wgrad_quantizers(self.recipe)[side], x)
 
-    def _multiply(self, x: Rows, w: GemmWeight | jax.Array | None, dtype: DType) -> jax.Array:
+    def _project(self, x: Rows, w: GemmWeight) -> jax.Array:
+        """A product of the forward pass."""
+        return self._multiply(x, w, self.dtype, batch_invariant=self.recipe.batch_invariant)
+
+    def _multiply(
+        self, x: Rows, w: GemmWeight | jax.Array | None, dtype: DType, batch_invariant: bool = False
+    ) -> jax.Array:
         op: GroupedGemm | GroupedBf16Gemm = GroupedBf16Gemm("xla", Output(dtype), example_ndim=0)
         if isinstance(w, GemmWeight):
-            op = GroupedGemm(self.recipe.backend, op.output, w.dtype, w.swapped, example_ndim=0)
+            op = GroupedGemm(
+                self.recipe.backend, op.output, w.dtype, w.swapped, batch_invariant, example_ndim=0
+            )
         return op(*jax.tree.leaves((x, w)), self.sizes, self.numbers)[0]
 
     def _dw(self, x: Rows, dy: Rows, dtype: DType) -> jax.Array:
@@ -161,9 +175,3 @@ class PlainExperts:
         if isinstance(x, Quantized):
             op = GroupedWgradGemm(self.recipe.backend, op.output, x.block, example_ndim=0)
         return op(*jax.tree.leaves((x, dy)), self.sizes, self.numbers)[0]
-
-
-def in_fp8(x: Rows, recipe: Recipe) -> Quantized:
-    if isinstance(x, Quantized):
-        return x
-    return quantizer(recipe, recipe.forward_dtype, ROW).apply(x)[0]

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jaxbf16._core.dtypes import BF16, E4M3, F32, DType
 from jaxbf16._core.quantized import BLOCK, COLUMN, ROW, Quantized, blocking_code
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Wanted
-from jaxbf16._layers.moe.plain import in_fp8
-from jaxbf16._layers.recipe import X_BLOCKS, Recipe, quantizer, wgrad_quantizers
+from jaxbf16._layers.recipe import X_BLOCKS, Recipe, in_fp8, quantizer, wgrad_quantizers
 from jaxbf16._layers.weights import GemmWeight
 from jaxbf16._ops.gemm.fused import CLUSTER_TILE, LONGEST_AXIS
 from jaxbf16._ops.gemm.problem import layouts_of
@@ -178,20 +177,22 @@ class Sm90Experts:
             [self._sorted.table, *terms],
             after=[Result((1, self.rows, columns), BF16)],
         )
-        out = jax.ShapeDtypeStruct((len(self.experts), columns), BF16)
-        return jax.ffi.ffi_call("jaxbf16_moe_combine", out)(
-            rows, self._sorted.row_of_choice, *weights
-        )
+        return _combine(rows, self._sorted.row_of_choice, *weights)
 
     def _few_tokens(self, operands: Forward) -> jax.Array:
         (x, *first_two), experts = operands.inputs, operands.experts
-        gate, up, down = map(_k_major, (*first_two, operands.w_down))
-        return self._call(
-            "few_tokens",
-            [x, experts, operands.weights, gate, up, down],
-            after=[Result(x.shape, BF16), Result((*experts.shape, gate.shape[1]), BF16)],
-            power_of_two=self.recipe.power_of_two,
-        )[1][0]
+        matrices = list(map(_k_major, (*first_two, operands.w_down)))
+        hidden = Result((*experts.shape, matrices[0].shape[1]), BF16)
+        call = functools.partial(self._call, power_of_two=self.recipe.power_of_two)
+        if not self.recipe.batch_invariant:
+            arrays = [x, experts, operands.weights, *matrices]
+            return call("few_tokens", arrays, after=[Result(x.shape, BF16), hidden])[1][0]
+        # Those kernels add in an order of their own, and this one as the GEMMs do.
+        after = [Result((1, experts.size, x.shape[1]), BF16), hidden]
+        rows = call("few_tokens_invariant", [x, experts, *matrices], after=after)[1][0]
+        choices = jnp.arange(experts.size, dtype=jnp.int32).reshape(experts.shape)
+        is_valid = (experts >= 0) & (experts < self.count)
+        return _combine(rows, jnp.where(is_valid, choices, -1), operands.weights)
 
     def _call(
         self,
@@ -224,6 +225,11 @@ class Sm90Experts:
         blocks = [block for op in quantizers for block in op.blocks]
         others = [*results[: len(before)], *results[len(before) + len(quantized) :]]
         return list(map(Quantized, own[::2], own[1::2], blocks)), others
+
+
+def _combine(rows: jax.Array, row_of_choice: jax.Array, *weights: jax.Array) -> jax.Array:
+    out = jax.ShapeDtypeStruct((len(row_of_choice), rows.shape[2]), BF16)
+    return jax.ffi.ffi_call("jaxbf16_moe_combine", out)(rows, row_of_choice, *weights)
 
 
 def _padded_rows(choices: int, count: int) -> int:

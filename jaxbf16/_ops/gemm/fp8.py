@@ -17,6 +17,7 @@ from jaxbf16._core.quantized import BLOCK, ROW, TILE, Block, Quantized, check_qu
 from jaxbf16._core.symbolic import is_symbolic
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm import cublaslt, sm90
+from jaxbf16._ops.gemm.invariant import invariant_product
 from jaxbf16._ops.gemm.problem import Epilogue, Problem, stack
 from jaxbf16._ops.measure import stored_factor
 from jaxbf16._ops.op import Factor, Gemm, Op, Output, Result
@@ -111,6 +112,8 @@ class BlockwiseGemm(Gemm):
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
         problem = self.problem(*operands)
+        if problem.batch_invariant:
+            return [invariant_product(problem.a, problem.b, problem.epilogue.dtype)]
         a, b = decode(problem.a), decode(problem.b)
         return [problem.epilogue(jnp.matmul(a, b.mT, precision=lax.Precision.HIGHEST))]
 

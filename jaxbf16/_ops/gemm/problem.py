@@ -49,13 +49,14 @@ class Problem:
     """`epilogue(a[..., M, K] @ b[..., N, K].mT)`, for operands of one rank that broadcast.
 
     Once it is stacked, the operands are `a[G, M, K]` and `b[G, N, K]`, any bias is `[N]`, and any
-    accumulator is `[G, M, N]`.
+    accumulator is `[G, M, N]`. If it is `batch_invariant`, its epilogue only rounds.
     """
 
     a: Quantized
     b: Quantized
     epilogue: Epilogue
     sm_count: int | None = dataclasses.field(default=None, metadata={"static": True})
+    batch_invariant: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def stack(problem: Problem) -> tuple[Problem, Callable[[jax.Array], jax.Array]]:
@@ -75,15 +76,16 @@ def stack(problem: Problem) -> tuple[Problem, Callable[[jax.Array], jax.Array]]:
     def unstack(result: jax.Array) -> jax.Array:
         return result.reshape([shape[i] for i in order]).transpose(np.argsort(order))
 
+    stacked = dataclasses.replace(problem, a=a, b=b, epilogue=Epilogue(F32))
     if not _can_fuse(epilogue, shape):
-        return Problem(a, b, Epilogue(F32), problem.sm_count), lambda y: epilogue(unstack(y))
+        return stacked, lambda y: epilogue(unstack(y))
     bias, accumulate = epilogue.bias, epilogue.accumulate
     if bias is not None:
         bias = jnp.tile(bias.reshape(n), b.shape[1] // n)
     if accumulate is not None:
         accumulate = accumulate.transpose(order).reshape(*a.shape[:2], b.shape[1])
     fused = dataclasses.replace(epilogue, bias=bias, accumulate=accumulate)
-    return Problem(a, b, fused, problem.sm_count), unstack
+    return dataclasses.replace(stacked, epilogue=fused), unstack
 
 
 def custom_call(

@@ -19,11 +19,11 @@ def gemm(stacked: Problem) -> jax.Array:
     if bias is not None and bias.dtype not in FLOATS:
         epilogue = dataclasses.replace(stacked.epilogue, bias=bias.astype(F32))
         stacked = dataclasses.replace(stacked, epilogue=epilogue)
-    return custom_call("jaxbf16_fp8_gemm_cuda", stacked)
+    return custom_call(_target("cuda", stacked.batch_invariant), stacked)
 
 
 def quantize_and_multiply(
-    quantizer: Quantize, x: jax.Array, b: Quantized, dtype: DType
+    quantizer: Quantize, x: jax.Array, b: Quantized, dtype: DType, batch_invariant: bool
 ) -> jax.Array:
     """`x[G, M, K]` in 1x128 blocks times `b[G, N, K].mT` in tiles, as one custom call."""
     check_sizes("fp8_gemm", x.shape, b.shape)
@@ -31,10 +31,15 @@ def quantize_and_multiply(
     out = jax.ShapeDtypeStruct((*x.shape[:2], b.shape[1]), dtype)
     scratch = [jax.ShapeDtypeStruct(*result) for result in quantizer.results(x)]
     return jax.ffi.ffi_call(
-        "jaxbf16_fp8_gemm_quantizing",
+        _target("quantizing", batch_invariant),
         [out, *scratch],
         output_layouts=[ROW_MAJOR, ROW_MAJOR, COLUMN_MAJOR],
     )(x, b.values, b.scales, power_of_two=quantizer.power_of_two)[0]
+
+
+def _target(kind: str, batch_invariant: bool) -> str:
+    """A new attribute on the old targets would break the programs that have been exported."""
+    return f"jaxbf16_fp8_gemm_{kind}" + ("_invariant" if batch_invariant else "")
 
 
 def check_sizes(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> None:

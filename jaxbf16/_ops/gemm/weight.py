@@ -29,6 +29,7 @@ class WeightGemm(BlockwiseGemm):
 
     Attributes:
         quantizer: With one, x comes unquantized. Otherwise it comes as values and scales.
+        batch_invariant: Whether a token's bits must not depend on the other tokens.
     """
 
     name = "weight_gemm"
@@ -37,11 +38,18 @@ class WeightGemm(BlockwiseGemm):
     w_dtype: DType
     swapped: bool
     quantizer: Quantize | None
+    batch_invariant: bool = False
 
     def signature(self) -> Signature:
         tokens, w = numbered("token", range(self.token_ndim)), "kn" if self.swapped else "nk"
         x = [[*tokens, "k"]] * (1 if self.quantizer else 2)
-        return Signature([*x, w, w], [[*tokens, "n"]], blocked="kn", may_cut="kn")
+        return Signature(
+            [*x, w, w],
+            [[*tokens, "n"]],
+            blocked="kn",
+            may_cut="kn",
+            batch_invariant=self.batch_invariant,
+        )
 
     def results(self, *operands: Shaped) -> list[Result]:
         x, w = operands[0], operands[-2]
@@ -65,7 +73,12 @@ class WeightGemm(BlockwiseGemm):
         batch_ndim = len(w.shape) - 2
         tokens = range(batch_ndim, batch_ndim + self.token_ndim - 1)
         w = jax.tree.map(lambda a: jnp.expand_dims(a, tokens), w)
-        return Problem(Quantized(values, scales, ROW), w, Epilogue(self.output.dtype))
+        return Problem(
+            Quantized(values, scales, ROW),
+            w,
+            Epilogue(self.output.dtype),
+            batch_invariant=self.batch_invariant,
+        )
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         if not (self.quantizer and "k" in plan.cuts):
@@ -80,12 +93,14 @@ class WeightGemm(BlockwiseGemm):
         x = operands[0]
         w = jax.tree.map(lambda a: a.reshape(-1, *a.shape[-2:]), self._weight(operands))
         stacked = x.reshape(-1, tokens, x.shape[-1])
-        y = sm90.quantize_and_multiply(self.quantizer, stacked, w, self.output.dtype)
+        y = sm90.quantize_and_multiply(
+            self.quantizer, stacked, w, self.output.dtype, self.batch_invariant
+        )
         return [y.reshape(*x.shape[:-1], -1)]
 
     def fastest(self, *operands: Shaped) -> Backend:
         is_one_call = self.quantizer and self._few_tokens(operands)
-        return "cuda" if is_one_call else super().fastest(*operands)
+        return "cuda" if is_one_call or self.batch_invariant else super().fastest(*operands)
 
     def _few_tokens(self, operands: Sequence[Shaped]) -> int | None:
         """How many tokens meet each matrix of w, if the GEMM's own call can quantize them."""

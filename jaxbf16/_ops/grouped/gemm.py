@@ -5,6 +5,8 @@ its work does not grow with the number of groups, and a NaN stays in its own gro
 """
 
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ from jaxbf16._core.dtypes import F32, DType, Shaped
 from jaxbf16._core.quantized import ROW, TILE, Quantized, blocking_code
 from jaxbf16._ops.dequantize import decode
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm, Labels
+from jaxbf16._ops.gemm.invariant import invariant_product
 from jaxbf16._ops.gemm.problem import K_MULTIPLE, layouts_of, padded
 from jaxbf16._ops.gemm.sm90 import check_sizes
 from jaxbf16._ops.grouped.groups import Pieces, table_type
@@ -24,12 +27,15 @@ from jaxbf16._sharding.plan import Signature
 
 N_MULTIPLE = 8  # TMA needs the rows of the result to be aligned to 16 bytes.
 
+Matrix = TypeVar("Matrix", jax.Array, Quantized)
+
 
 @dataclasses.dataclass(frozen=True)
 class GroupedGemm(GroupedOp, Gemm):
     """Takes the values and scales of `x[*batch, *tokens, K]`, then of `w[*batch, G, N, K]`.
 
-    As for `WeightGemm`, w can come as its bits, and `swapped`.
+    As for `WeightGemm`, w can come as its bits, and `swapped`. Our kernel is always
+    `batch_invariant`, for it never splits K.
     """
 
     name = "grouped_gemm"
@@ -37,11 +43,12 @@ class GroupedGemm(GroupedOp, Gemm):
 
     w_dtype: DType
     swapped: bool
+    batch_invariant: bool = False
 
     def signature(self) -> Signature:
         tokens, w = self.tokens(), [None, *("kn" if self.swapped else "nk")]
         signature = self.labelled(tokens, [[*tokens, "k"]] * 2 + [w] * 2, [[*tokens, "n"]], "kn")
-        return signature._replace(may_cut="kn")
+        return signature._replace(may_cut="kn", batch_invariant=self.batch_invariant)
 
     def results(self, *operands: Shaped) -> list[Result]:
         batch, n = self.batch_shape(operands), operands[2].shape[-1 if self.swapped else -2]
@@ -57,8 +64,10 @@ class GroupedGemm(GroupedOp, Gemm):
         ]
 
     def xla_unbatched(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
-        x, w = map(decode, self._unpack(*arrays))
-        return [_multiply_pieces(x, w, Pieces.cut_long(sizes, rows), self.output.dtype)]
+        (x, w), pieces = self._unpack(*arrays), Pieces.cut_long(sizes, rows)
+        if self.batch_invariant:
+            return [_multiply_pieces(invariant_product, x, w, pieces, self.output.dtype)]
+        return [_multiply_pieces(_wide_product, decode(x), decode(w), pieces, self.output.dtype)]
 
     def cuda_unbatched(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
         x, w = self._unpack(*arrays)
@@ -90,7 +99,7 @@ class GroupedBf16Gemm(GroupedOp, Gemm):
 
     def xla_unbatched(self, sizes: jax.Array, rows: int, *arrays: jax.Array) -> list[jax.Array]:
         (dy, w), pieces = arrays, Pieces.cut_long(sizes, rows)
-        return [_multiply_pieces(flat_rows(dy), w, pieces, self.output.dtype)]
+        return [_multiply_pieces(_wide_product, flat_rows(dy), w, pieces, self.output.dtype)]
 
 
 def custom_call(
@@ -124,10 +133,20 @@ def float32_product(a: jax.Array, b: jax.Array, of_a: Labels, of_b: Labels) -> j
     return op.xla(a, b)[0]
 
 
-def _multiply_pieces(x: jax.Array, w: jax.Array, pieces: Pieces, dtype: DType) -> jax.Array:
+def _wide_product(x: jax.Array, w: jax.Array, dtype: DType) -> jax.Array:
+    return float32_product(x, w, ("m", "k"), ("n", "k")).astype(dtype)
+
+
+def _multiply_pieces(
+    product: Callable[[Matrix, Matrix, DType], jax.Array],
+    x: Matrix,
+    w: Matrix,
+    pieces: Pieces,
+    dtype: DType,
+) -> jax.Array:
     """`x[M, K]` times `w[G, N, K].mT`."""
 
-    def one(piece: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return float32_product(piece[0], w[piece[1]], ("m", "k"), ("n", "k")).astype(dtype)
+    def one(piece: tuple[Matrix, jax.Array]) -> jax.Array:
+        return product(piece[0], jax.tree.map(lambda stack: stack[piece[1]], w), dtype)
 
-    return pieces.scatter(lax.map(one, (pieces.gather(x), pieces.groups)), len(x))
+    return pieces.scatter(lax.map(one, (jax.tree.map(pieces.gather, x), pieces.groups)), x.shape[0])

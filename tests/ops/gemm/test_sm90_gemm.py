@@ -56,7 +56,7 @@ def plan_of(p):
     except extension.Unavailable as error:
         pytest.skip(str(error))
     codes = map(blocking_code, p.blocks)
-    return native.gemm_plan(*p[:4], *map(int, codes), p.dtype == F32, p.sm_count)
+    return native.gemm_plan(*p[:4], *map(int, codes), p.dtype == F32, False, p.sm_count)
 
 
 @functools.cache

@@ -20,12 +20,14 @@ struct alignas(16) Vec8 {
   Pair pairs[kVecSize / 2];
 };
 
-template <typename Pair>
+// The read-only cache is not for what a kernel that overlaps this one has written.
+template <bool kWasPending = false, typename Pair>
 __device__ Vec8<Pair> Load(const Vec8<Pair>* from) {
   Vec8<Pair> vec;
 #pragma unroll
   for (int i = 0; i < sizeof vec / sizeof(uint4); ++i) {
-    const uint4 bits = __ldg(reinterpret_cast<const uint4*>(from) + i);
+    const uint4* address = reinterpret_cast<const uint4*>(from) + i;
+    const uint4 bits = kWasPending ? __ldca(address) : __ldg(address);
     memcpy(reinterpret_cast<uint4*>(&vec) + i, &bits, sizeof bits);
   }
   return vec;

@@ -4,6 +4,7 @@
 // quantizes that vector for itself. The arithmetic is that of the GEMMs, but for the order of sums.
 #include "kernels/common/activations.cuh"
 #include "kernels/experts/experts.h"
+#include "kernels/sm90_gemm/ptx.cuh"
 
 namespace jaxbf16::experts {
 namespace {
@@ -118,10 +119,6 @@ __device__ float2 Multiply(const __nv_bfloat16* x, int k, WeightRow upper, Weigh
   return sums;
 }
 
-__device__ void PrefetchBytes(const void* address, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-}
-
 __device__ int ExpertOf(const Choices& choices, int choice) {
   const int expert = __ldg(choices.experts + choice);
   return expert < choices.count ? expert : -1;
@@ -155,7 +152,7 @@ __global__ void __launch_bounds__(kOutputWarps* kWarp, 2) OutputKernel(FewTokens
     const float weight = __ldg(p.weights + choice);
 
     // This kernel starts while the first one runs, so its weights can be on their way.
-    if (threadIdx.x % kWarp == 0) PrefetchBytes(upper.values, 2 * kQuads * p.hidden_width);
+    if (threadIdx.x % kWarp == 0) gemm::PrefetchBytes(upper.values, 2 * kQuads * p.hidden_width);
     cudaGridDependencySynchronize();
     const float2 two = Multiply(p.hidden + int64_t{choice} * p.hidden_width, p.hidden_width, upper,
                                 lower, p.power_of_two);

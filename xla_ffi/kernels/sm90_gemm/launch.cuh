@@ -121,25 +121,31 @@ cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
                        std::min(tile.n, kWgmmaM));
 }
 
-template <typename C, typename Scheduler>
-cudaError_t LaunchWith(const KernelParams<C, Scheduler>& params, const Problem& problem,
-                       const Plan& plan, cudaStream_t stream) {
-  const auto kernel = GemmKernel<C, Scheduler>;
+// If it `overlaps`, this is a programmatic dependent launch.
+template <typename C, typename Params>
+cudaError_t LaunchClusters(void (*kernel)(Params), const Params& params, const Plan& plan,
+                           bool overlaps, cudaStream_t stream) {
   RETURN_IF_FAILED(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSmemBytes<C>));
 
-  // A programmatic dependent launch overlaps the kernel that writes lhs or the group table.
   const dim3 grid(plan.cluster_size(), plan.clusters);
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed =
-      problem.lhs_is_pending || problem.groups_are_pending;
+  attributes[0].val.programmaticStreamSerializationAllowed = overlaps;
   attributes[1].val.clusterDim = {grid.x, 1, 1};
 
   // The cluster attribute delays the start even for a cluster of one CTA, so that leaves it out.
   const unsigned count = grid.x > 1 ? 2 : 1;
   const cudaLaunchConfig_t config{grid, C::kThreads, kSmemBytes<C>, stream, attributes, count};
   return cudaLaunchKernelEx(&config, kernel, params);
+}
+
+// The launch overlaps a kernel that writes lhs or the group table.
+template <typename C, typename Scheduler>
+cudaError_t LaunchWith(const KernelParams<C, Scheduler>& params, const Problem& problem,
+                       const Plan& plan, cudaStream_t stream) {
+  const bool overlaps = problem.lhs_is_pending || problem.groups_are_pending;
+  return LaunchClusters<C>(GemmKernel<C, Scheduler>, params, plan, overlaps, stream);
 }
 
 template <typename C, typename Scheduler>
@@ -180,7 +186,7 @@ cudaError_t LaunchSumWith(const std::vector<Problem>& terms, int num_sms, cudaSt
 // Walks kTileConfigs from kTile on, and launches the dense kernel for the plan's tile.
 template <DType kTypeA, DType kTypeB, int kTile = 0>
 cudaError_t LaunchDenseTile(const Problem& problem, const Plan& plan, cudaStream_t stream) {
-  if constexpr (kTile + 1 < kTileConfigs.size()) {
+  if constexpr (kTile + 1 < kDenseTiles) {
     if (plan.tile != kTile)
       return LaunchDenseTile<kTypeA, kTypeB, kTile + 1>(problem, plan, stream);
   }

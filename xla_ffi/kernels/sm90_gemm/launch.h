@@ -26,6 +26,20 @@ cudaError_t LaunchGrouped(const Problem& problem, const Plan& plan, cudaStream_t
 cudaError_t LaunchBalanced(const Problem& problem, const Balancing& balancing, int num_sms,
                            cudaStream_t stream);
 
+// Launches up to kMaxTerms problems that pass `FitsFewTokensKernel`. They differ in rhs, N and the
+// result alone.
+cudaError_t LaunchFewTokens(const std::vector<Problem>& products, int num_sms, cudaStream_t stream);
+
+// Stores `silu(gate) * up` as the gate's result, which is the lhs of `down`. The launch for `down`
+// overlaps the first.
+cudaError_t LaunchFewTokensSwiglu(const Problem& gate, const Problem& up, const Problem& down,
+                                  int num_sms, cudaStream_t stream);
+
+// Does the same for each choice of a layer of experts, on one row. The problems are
+// `batch_invariant`, and their batch is the choices. Results of invalid choices are left unwritten.
+cudaError_t LaunchFewChoicesSwiglu(const Problem& gate, const Problem& up, const Problem& down,
+                                   const Routing& routing, int num_sms, cudaStream_t stream);
+
 // The fused GEMMs follow. Each problem is one matrix, with lhs in 1x128 blocks, rhs in 128x128
 // blocks of e4m3, and rows of the result that are aligned to 16 bytes.
 

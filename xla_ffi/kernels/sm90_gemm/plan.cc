@@ -54,9 +54,12 @@ bool CanImplement(const Problem& p, const Plan& plan, int num_sms) {
   if (tile.is_bf16_only() && !FitsBf16OnlyKernel(p, plan)) return false;
   if (p.unquantized_lhs.values && !tile.can_quantize()) return false;
 
+  // All other plans promote the blocks of K in order, and with the same float32 operations.
+  if (p.batch_invariant && (plan.splits > 1 || tile.scales_by_wgmma())) return false;
+
   // The cluster must fit the GPU, and do one thing only.
   if (plan.cluster_size() > num_sms) return false;
-  if (plan.multicast) return plan.splits == 1 && tile.m > kWgmmaM;
+  if (plan.multicast) return plan.splits == 1 && tile.m > kWgmmaM && !tile.can_quantize();
   if (plan.splits == 1) return true;
 
   // Split-K must finish in one wave. A cluster has to fit in one GPC of about 16 SMs, so larger
@@ -142,7 +145,36 @@ Plan WithGroupedGrid(Plan plan, int num_sms) {
   return plan;
 }
 
+// A dense GEMM has few enough candidates to estimate them all.
+Plan ChooseAmong(int first_tile, int end_tile, const Problem& problem, int num_sms) {
+  Plan best{};
+  double least = std::numeric_limits<double>::infinity();
+  for (int tile = first_tile; tile < end_tile; ++tile) {
+    for (const bool swap_ab : {false, true}) {
+      for (const bool multicast : {false, true}) {
+        for (int splits = 1; splits <= kTileConfigs[tile].max_splits(); ++splits) {
+          const Plan plan{tile, swap_ab, multicast, splits};
+          if (!CanImplement(problem, plan, num_sms)) continue;
+          if (const double cycles = EstimateCycles(problem, plan, num_sms); cycles < least) {
+            least = cycles, best = plan;
+          }
+        }
+      }
+    }
+  }
+  return WithDenseGrid(problem, best, num_sms);
+}
+
 }  // namespace
+
+Plan FewTokensPlan(const Problem& problem, bool gated, int num_sms) {
+  // The tall tile follows the short one. It quantizes half as much for each weight, which matters
+  // only with many tokens, and it has a consumer for each of gate and up.
+  const int tokens = problem.m > kMaxQuantizedRows ? kMaxFewTokens : kMaxQuantizedRows;
+  const int short_tile = FindTileConfig(kWgmmaM, tokens, true, kDenseTiles);
+  const bool may_be_tall = gated || tokens == kMaxFewTokens;
+  return ChooseAmong(short_tile + gated, short_tile + may_be_tall + 1, problem, num_sms);
+}
 
 Plan WidePlan(const Problem& problem, int num_sms) {
   if (problem.grouping == Grouping::kM) {
@@ -157,24 +189,7 @@ Plan ChoosePlan(const Problem& problem, int num_sms) {
     const auto choose = problem.grouping == Grouping::kM ? ChooseMGroupedTile : ChooseKGroupedTile;
     return WithGroupedGrid(choose(problem, num_sms), num_sms);
   }
-
-  // A dense GEMM has few enough candidates to estimate them all.
-  Plan best{};
-  double least = std::numeric_limits<double>::infinity();
-  for (int tile = 0; tile < static_cast<int>(kTileConfigs.size()); ++tile) {
-    for (const bool swap_ab : {false, true}) {
-      for (const bool multicast : {false, true}) {
-        for (int splits = 1; splits <= kTileConfigs[tile].max_splits(); ++splits) {
-          const Plan plan{tile, swap_ab, multicast, splits};
-          if (!CanImplement(problem, plan, num_sms)) continue;
-          if (const double cycles = EstimateCycles(problem, plan, num_sms); cycles < least) {
-            least = cycles, best = plan;
-          }
-        }
-      }
-    }
-  }
-  return WithDenseGrid(problem, best, num_sms);
+  return ChooseAmong(0, kDenseTiles, problem, num_sms);
 }
 
 }  // namespace jaxbf16::gemm

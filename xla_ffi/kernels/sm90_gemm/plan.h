@@ -10,7 +10,9 @@ namespace jaxbf16::gemm {
 
 inline constexpr int kWgmmaM = 64;                   // The rows of one consumer warpgroup.
 inline constexpr int kSubtileBytes = kWgmmaM * 128;  // An epilogue subtile has 128-byte rows.
-inline constexpr int kMaxQuantizedRows = 16;         // The largest M that the kernel can quantize.
+
+// The largest M that `GemmKernel` can quantize, and the largest of `FewTokensKernel`.
+inline constexpr int kMaxQuantizedRows = 16, kMaxFewTokens = 32;
 
 // A CTA's tile is m x n. The rows of operand A span m, and those of operand B span n.
 //
@@ -27,10 +29,12 @@ struct TileConfig {
   constexpr bool scales_by_wgmma() const { return column_scales && n > 128; }
   // The epilogue needs two subtiles to stage 64 columns of float32.
   constexpr bool is_bf16_only() const { return subtiles < 2; }
-  constexpr bool can_quantize() const { return n == kMaxQuantizedRows; }
+  constexpr bool can_quantize() const { return n <= kMaxFewTokens; }
 };
 
-inline constexpr std::array<TileConfig, 10> kTileConfigs = {{
+// `GemmKernel` has the first kDenseTiles, and `FewTokensKernel` the others.
+inline constexpr int kDenseTiles = 10;
+inline constexpr std::array<TileConfig, 14> kTileConfigs = {{
     {128, 256, false, 4, 1120},
     {128, 192, false, 3, 905},
     {128, 128, false, 4, 720},
@@ -41,11 +45,16 @@ inline constexpr std::array<TileConfig, 10> kTileConfigs = {{
     {128, 128, true, 4, 800},
     {64, 16, true, 2, 240},
     {128, 64, false, 1, 419},  // One subtile fewer makes room for one more stage.
+    // The cycles of the last three are estimates, from their counts of instructions.
+    {64, 16, true, 2, 240},
+    {128, 16, true, 2, 300},
+    {64, 32, true, 3, 390},
+    {128, 32, true, 3, 490},
 }};
 
 // Returns the index of the first match. In a constant expression, no match fails to compile.
-constexpr int FindTileConfig(int m, int n, bool column_scales) {
-  for (int i = 0;; ++i) {
+constexpr int FindTileConfig(int m, int n, bool column_scales, int first = 0) {
+  for (int i = first;; ++i) {
     const TileConfig& tile = kTileConfigs.at(i);
     if (tile.m == m && tile.n == n && tile.column_scales == column_scales) return i;
   }
@@ -109,9 +118,26 @@ inline bool FitsBf16OnlyKernel(const Problem& p, const Plan& plan) {
          plan.swap_ab == narrow;
 }
 
+// Whether `FewTokensKernel` serves a problem that has an `unquantized_lhs`.
+inline bool FitsFewTokensKernel(const Problem& p) {
+  const bool in_e4m3 = p.lhs.type == DType::kE4M3 && p.rhs.type == DType::kE4M3;
+  const bool in_bf16 = p.unquantized_lhs.type == DType::kBf16 && p.out.type == DType::kBf16;
+  return in_e4m3 && in_bf16 && p.batch == 1 && p.m <= kMaxFewTokens;
+}
+
 // Returns the plan that should be fastest on `num_sms` SMs. Nothing is timed, so the same problem
 // always gets the same plan, and the same bits.
 Plan ChoosePlan(const Problem& problem, int num_sms);
+
+// Does the same for `FewTokensKernel`. The problem's N counts the rows of all the weights.
+Plan FewTokensPlan(const Problem& problem, bool gated, int num_sms);
+
+// Whether such a plan should beat a pass of the quantize kernel and then `GemmKernel`. With over 16
+// tokens, quantizing bounds a CTA's rate, so most SMs must share the work.
+inline bool PaysToQuantize(const Plan& plan, int num_sms) {
+  const bool is_narrow = kTileConfigs[plan.tile].n <= kMaxQuantizedRows;
+  return is_narrow || 3 * plan.clusters * plan.splits >= 2 * num_sms;
+}
 
 // Returns the one plan of the fused GEMMs: 128x256 tiles. Unless the problem is M-grouped, it has
 // multicast, and so needs two SMs.

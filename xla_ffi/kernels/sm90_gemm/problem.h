@@ -66,6 +66,9 @@ struct Problem {
   StackEntry stack;
   UnquantizedOperand unquantized_lhs;  // If given, it replaces the values and scales of lhs.
 
+  // The bits of a row of the result must not depend on M.
+  bool batch_invariant = false;
+
   // The previous kernel in the stream is still writing lhs, and allows a programmatic dependent
   // launch. Every other input is ready.
   bool lhs_is_pending = false;
@@ -83,7 +86,7 @@ struct Balancing {
   int32_t pieces;
 };
 
-// The most products that one launch can add up.
+// The most products that one launch can add up, or compute side by side.
 inline constexpr int kMaxTerms = 4;
 
 // Where `silu(gate) * up` goes: [M, N] in e4m3, with column-major scales for 1x128 blocks.
@@ -102,6 +105,13 @@ struct ExpertProducts {
   __host__ __device__ uint64_t OffsetOf(uint32_t choice) const {
     return uint64_t{choice} * (2u * columns);
   }
+};
+
+// Which of `count` experts each choice takes. One outside that range is skipped.
+struct Routing {
+  const int32_t* experts;
+  int32_t count;
+  int32_t choices_per_row;  // So many in a run share a row of lhs.
 };
 
 // Each choice has a weight, and gets a term of that weight's gradient for each block of N.

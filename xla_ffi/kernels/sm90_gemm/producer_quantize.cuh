@@ -23,8 +23,12 @@ struct QuantizeParams {
 template <typename C, int kWarps, typename Pair, typename Scheduler>
 __device__ void QuantizeOperandFrom(SharedStorage<C>& smem, const Scheduler& scheduler,
                                     const QuantizeParams& params, int warp) {
-  static_assert(kWarps <= C::kStages, "a warp that skips every stage would misread a phase");
-  static_assert(C::kColumnScales && C::kTileN == kMaxQuantizedRows);
+  // A wider tile is planned only for more rows than the narrowest has.
+  constexpr int kLeastTasks =
+      C::kTileN > kMaxQuantizedRows ? kMaxQuantizedRows / kRowsPerTask + 1 : 1;
+  static_assert(kWarps <= kLeastTasks * C::kStages,
+                "a warp that skips every stage would misread a phase");
+  static_assert(C::kColumnScales && C::kCanQuantize);
   constexpr auto kFormat = C::kTypeB == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2;
   constexpr int kVecsPerBlock = kBlock / fp8::kVecSize, kPerLane = kVecsPerBlock / 4;
   const int lane = threadIdx.x % kWarp, quarter = lane % 4;
@@ -44,7 +48,8 @@ __device__ void QuantizeOperandFrom(SharedStorage<C>& smem, const Scheduler& sch
 #pragma unroll
         for (int i = 0; i < kPerLane; ++i) {
           const int vec = k * kVecsPerBlock + i / 2 * 8 + quarter * 2 + i % 2;
-          if (row < params.rows && vec < vecs_per_row) vecs[i] = fp8::Load(from + vec);
+          if (row < params.rows && vec < vecs_per_row)
+            vecs[i] = fp8::Load<C::kInputMayBePending>(from + vec);
         }
 
         // The block's four lanes reduce its amax, which gives the scale.

@@ -133,6 +133,11 @@ __device__ inline void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Both the address and the size must be multiples of 16.
+__device__ inline void PrefetchBytes(const void* address, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
+
 __device__ inline void PrefetchBox(const void* map, const int32_t (&coords)[3]) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.tile [%0, {%1, %2, %3}];"
                :
@@ -159,6 +164,9 @@ __device__ inline void SyncWarpgroup(int warpgroup) {
 __device__ inline void OrderBarrierWait(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(3 + warpgroup), "n"(2 * kWarpgroup) : "memory");
 }
+
+// This is for kernels that do not order their wgmmas, for it takes one of those barriers.
+__device__ inline void SyncConsumers() { OrderBarrierWait(0); }
 
 // The condition is a predicate, because a branch between wgmmas makes ptxas serialize them.
 __device__ inline void OrderBarrierArriveIf(bool condition, int warpgroup) {

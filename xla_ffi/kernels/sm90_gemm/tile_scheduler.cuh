@@ -74,12 +74,17 @@ class DenseTileScheduler {
     per_partial_column_ = FastDivmod(std::max(cluster_tiles_m % swizzle_, 1));
   }
 
-  template <typename Visit>
-  __device__ void ForEachWorkTile(Visit visit) const {
+  __device__ WorkTile FirstWorkTile() const {
     const int split = multicast_ ? 0 : blockIdx.x, k_begin = split * k_blocks_per_split_;
     const int k_end = split == last_split_ ? k_blocks_ : k_begin + k_blocks_per_split_;
-    for (uint32_t index = blockIdx.y; index < count_; index += gridDim.y) {
-      visit(WorkTile{index, k_begin, k_end, index + gridDim.y >= count_});
+    return {blockIdx.y, k_begin, k_end, blockIdx.y + gridDim.y >= count_};
+  }
+
+  template <typename Visit>
+  __device__ void ForEachWorkTile(Visit visit) const {
+    const WorkTile first = FirstWorkTile();
+    for (uint32_t index = first.index; index < count_; index += gridDim.y) {
+      visit(WorkTile{index, first.k_begin, first.k_end, index + gridDim.y >= count_});
     }
   }
 

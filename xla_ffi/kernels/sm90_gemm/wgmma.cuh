@@ -18,10 +18,9 @@ inline constexpr char kTypeSuffix<DType::kE5M2>[] = ".e5m2";
 // An asm statement must list every accumulator. Its inputs are numbered after them, so their
 // numbers differ for each N.
 #define REGS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define REGS_32                                                               \
-  REGS_8                                                                      \
-  ", %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22" \
-  ", %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGS_16 REGS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define REGS_32 \
+  REGS_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define REGS_40 REGS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define REGS_44 REGS_40 ", %40, %41, %42, %43"
 #define REGS_48 REGS_44 ", %44, %45, %46, %47"
@@ -33,7 +32,8 @@ inline constexpr char kTypeSuffix<DType::kE5M2>[] = ".e5m2";
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define ACC_8(i) ACC_4(i), ACC_4(i + 4)
-#define ACC_32(i) ACC_8(i), ACC_8(i + 8), ACC_8(i + 16), ACC_8(i + 24)
+#define ACC_16(i) ACC_8(i), ACC_8(i + 8)
+#define ACC_32(i) ACC_16(i), ACC_16(i + 16)
 #define ACC_40(i) ACC_32(i), ACC_8(i + 32)
 #define ACC_44(i) ACC_40(i), ACC_4(i + 40)
 #define ACC_48(i) ACC_44(i), ACC_4(i + 44)
@@ -61,6 +61,7 @@ struct WgmmaN {};
   }
 
 DEFINE_FP8(16, 8, "%8%9", "%10, %11", "%12")
+DEFINE_FP8(32, 16, "%16%17", "%18, %19", "%20")
 DEFINE_FP8(64, 32, "%32%33", "%34, %35", "%36")
 DEFINE_FP8(80, 40, "%40%41", "%42, %43", "%44")
 DEFINE_FP8(88, 44, "%44%45", "%46, %47", "%48")
