@@ -31,12 +31,13 @@ COLUMN_MAJOR = (0, 2, 1)
 class Quantized:
     """An array in blockwise FP8: each element means its value times its block's scale.
 
-    This is a pytree, so its leading axes can be mapped and scanned.
+    `quantize` and `load_checkpoint` make these, and the layers take one in `(128, 128)` blocks as
+    a frozen weight. It is a pytree, so its leading axes can be mapped and scanned.
 
     Attributes:
         values: `[..., R, C]`, in float8_e4m3fn or float8_e5m2.
         scales: `[..., ceil(R / block[0]), ceil(C / block[1])]`, in float32.
-        block: `(1, 128)`, `(128, 1)` or `(128, 128)`, over the last two axes. Static.
+        block: `(1, 128)`, `(128, 1)` or `(128, 128)`, over the last two axes. It is static.
     """
 
     values: jax.Array
@@ -45,6 +46,7 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of its values."""
         return self.values.shape
 
     @property
@@ -55,16 +57,27 @@ class Quantized:
         return Quantized(self.values.mT, self.scales.mT, (self.block[1], self.block[0]))
 
     def shardings(self, sharding: Sharding) -> "Quantized":
-        """Where its values and its scales go, for `jax.device_put` and `jit`'s shardings.
+        """Says where its values and its scales go, for `jax.device_put` and `jit`'s shardings.
 
-        The scales follow the values, and are replicated along any axis that they do not divide.
-        Only shapes are read, so this can be a `Quantized` of `jax.ShapeDtypeStruct`s.
+        The scales follow the values, and are replicated along any axis that they do not divide, as
+        in `load_checkpoint`. Only shapes are read, so the `Quantized` can be from `jax.eval_shape`.
 
         Args:
-            sharding: That of the values.
+            sharding: The sharding of the values.
 
         Returns:
             A `Quantized` with the same blocks, whose two leaves are shardings.
+
+        Raises:
+            TypeError: If `sharding` is not a `jax.sharding.Sharding`.
+            ValueError: If it does not fit the values' shape.
+
+        Examples:
+            ```python
+            mesh = jax.make_mesh((jax.device_count(),), ("model",))
+            w = jaxbf16.quantize(jnp.ones((1024, 256)), (128, 128))
+            w = jax.device_put(w, w.shardings(jax.NamedSharding(mesh, jax.P("model"))))
+            ```
         """
         what = "Quantized.shardings"
         if not all(hasattr(leaf, "shape") for leaf in (self.values, self.scales)):

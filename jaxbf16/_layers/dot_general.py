@@ -44,13 +44,16 @@ def dot_general(
     out_sharding: OutSharding = None,
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> jax.Array:
-    """`lax.dot_general` in blockwise FP8, with `rhs` as the weight. Fits Flax's `dot_general=`.
+    """Computes `lax.dot_general` in blockwise FP8, with `rhs` as the weight.
 
-    Several contracted or free axes are flattened before they are put in blocks.
+    It fits the `dot_general=` argument of Flax's layers. Precision and derivatives are those of
+    `matmul`. Several contracted or free axes are flattened before they are put in blocks, in the
+    order of `dimension_numbers`.
 
     Args:
-        lhs: The activation, in bfloat16, float16 or float32.
-        rhs: The weight, in any of the forms that `matmul` takes.
+        lhs: The activation, in bfloat16, float16 or float32. Its free axes count the tokens.
+        rhs: The weight, in any of the forms that `matmul` takes. A `Quantized` or a `Prequantized`
+            must contract one of its last two axes, and any axes before those must be batch axes.
         dimension_numbers: `((lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch))`.
         precision: Ignored.
         preferred_element_type: The result's dtype. The default is that of `lhs`.
@@ -59,6 +62,15 @@ def dot_general(
 
     Returns:
         `[*batch, *free axes of lhs, *free axes of rhs]`.
+
+    Raises:
+        TypeError: If an operand has another dtype, or if `dimension_numbers` has another form.
+        ValueError: If the axes are out of range, are repeated, or differ in size.
+
+    Examples:
+        >>> x, w = jnp.ones((3, 128)), jnp.ones((128, 4, 32))
+        >>> jaxbf16.dot_general(x, w, (([1], [0]), ([], []))).shape
+        (3, 4, 32)
     """
     lhs, rhs = check_array("dot_general: lhs", lhs, FLOATS), check_weight("dot_general: rhs", rhs)
     lhs = on_mesh_of(lhs, out_sharding)

@@ -30,14 +30,17 @@ def einsum(
     out_sharding: OutSharding = None,
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> jax.Array:
-    """`jnp.einsum` of two operands in blockwise FP8. Fits Flax's `einsum_op=`.
+    """Computes `jnp.einsum` of two operands in blockwise FP8, with the second as the weight.
 
-    Contracted axes are flattened in the order that they have in `x`.
+    It fits the `einsum_op=` argument of Flax's layers. Precision and derivatives are those of
+    `matmul`. Several contracted axes are flattened before they are put in blocks, in the order
+    that they have in `x`.
 
     Args:
         subscripts: As for `jnp.einsum`.
         x: The activation, in bfloat16, float16 or float32.
-        w: The weight, in any of the forms that `matmul` takes.
+        w: The weight, in any of the forms that `matmul` takes. A `Quantized` or a `Prequantized`
+            must contract one of its last two axes, and any axes before those must be batch axes.
         precision: Ignored.
         preferred_element_type: The result's dtype. The default is that of `x`.
         out_sharding: The result's sharding over explicit mesh axes.
@@ -46,8 +49,13 @@ def einsum(
     Returns:
         An array with the axes that `subscripts` gives it.
 
-    >>> einsum("bsd,dhk->bshk", jnp.ones((2, 3, 128)), jnp.ones((128, 4, 32))).shape
-    (2, 3, 4, 32)
+    Raises:
+        TypeError: If an operand has another dtype.
+        ValueError: If `subscripts` does not fit the operands' shapes.
+
+    Examples:
+        >>> jaxbf16.einsum("bsd,dhk->bshk", jnp.ones((2, 3, 128)), jnp.ones((128, 4, 32))).shape
+        (2, 3, 4, 32)
     """
     x, w = check_array("einsum: x", x, FLOATS), check_weight("einsum: w", w)
     x = on_mesh_of(x, out_sharding)

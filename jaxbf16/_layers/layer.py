@@ -141,16 +141,39 @@ class Piece(NamedTuple):
 def saveable(primitive: Primitive, *avals: ShapedArray, **params: Any) -> bool:
     """A `jax.checkpoint` policy that keeps the results of our products, so that each runs once.
 
-    To keep those of `lax.dot_general` too, join it with `dots_saveable` through
+    JAX's own policies for dots see our products only inside `autocast`. To keep the results of
+    `lax.dot_general` too, join this with `dots_saveable` through
     `jax.checkpoint_policies.save_from_both_policies`.
 
     Args:
         primitive: That of an operation in the checkpointed function. JAX supplies all arguments.
-        avals: The types of its operands.
-        params: Its static parameters.
+        *avals: The types of its operands.
+        **params: Its static parameters.
 
     Returns:
         Whether the operation is one of our layers or GEMMs.
+
+    Examples:
+        ```python
+        def block(x, w):
+            return jnp.tanh(jaxbf16.matmul(x, w)).sum()
+
+        x, w = jnp.ones((4, 128)), jnp.ones((128, 128))
+        dx = jax.grad(jax.checkpoint(block, policy=jaxbf16.saveable))(x, w)
+        ```
+
+        `save_from_both_policies` cannot offload. This policy moves the results to the host, and it
+        can call another policy in place of `False`:
+
+        ```python
+        from jax.ad_checkpoint import Offloadable
+
+        def offload(*args, **params):
+            ours = jaxbf16.saveable(*args, **params)
+            return Offloadable("device", "pinned_host") if ours else False
+
+        dx = jax.jit(jax.grad(jax.checkpoint(block, policy=offload)))(x, w)
+        ```
     """
     return isinstance(params.get("layer"), Layer) or isinstance(params.get("op"), Gemm)
 

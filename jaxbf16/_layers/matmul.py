@@ -45,21 +45,46 @@ MOST_SEQUENCE_SHARDS = 16
 
 
 def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> jax.Array:
-    """Computes `x @ w` in blockwise FP8, with first derivatives in both modes.
+    """Computes `x @ w` in blockwise FP8, in the forward pass and in both backward products.
+
+    The operands are rounded to FP8, and their products are added in float32. On Gaussian data, the
+    result and each gradient differ from the exact ones by about 4% in norm.
+
+    It has first derivatives only, and each gradient has its operand's dtype. Forward mode
+    multiplies the FP8 operands by the tangents in bf16. A `vmap` over x alone only adds tokens, so
+    it is still one GEMM, with one gradient for w.
+
+    The weight takes one of three forms, here and in every other layer:
+
+    | Form | Use it for | Its gradient |
+    |---|---|---|
+    | An array | Ordinary training. It is quantized at each call. | dw |
+    | A `Prequantized` | Many calls with one weight, or `all_gather` | dw, for its source array |
+    | A `Quantized` in `(128, 128)` blocks | Inference, and frozen weights | Zeros |
+
+    Keep a `Quantized` weight out of the optimizer. Store it as `[N, K]`, and pass `w.mT` inside
+    `jit`: the forward pass then copies nothing, and the gradient of x costs one FP8 transpose.
 
     Args:
-        x: The activation, `[..., K]`, in bfloat16, float16 or float32.
-        w: The weight, `[K, N]`. An array in one of those dtypes is quantized at each call, and
-            gets a gradient of its own dtype. A `Quantized` in `(128, 128)` blocks is used as it is,
-            and gets zeros; store it `[N, K]` and pass `w.mT`, which costs no copy under `jit`.
-            For a `Prequantized`, see `prequantize`.
-        recipe: How to quantize.
+        x: The activation, `[..., K]`, in bfloat16, float16 or float32. Its leading axes count
+            the tokens.
+        w: The weight, `[K, N]`. An array has one of those dtypes.
+        recipe: How to quantize. The default is `Recipe()`.
 
     Returns:
         `[..., N]`, in x's dtype.
 
-    >>> matmul(jnp.ones((1, 256), jnp.bfloat16), jnp.ones((256, 2)))
-    Array([[256, 256]], dtype=bfloat16)
+    Raises:
+        TypeError: If an operand has another dtype, or if a second derivative is taken.
+        ValueError: If the shapes do not fit, or if a `Quantized` has other blocks.
+
+    Examples:
+        >>> x, w = jnp.ones((1, 256), jnp.bfloat16), jnp.ones((256, 2))
+        >>> jaxbf16.matmul(x, w)
+        Array([[256, 256]], dtype=bfloat16)
+        >>> stored = jaxbf16.quantize(w.T, (128, 128))
+        >>> jaxbf16.matmul(x, stored.mT)
+        Array([[256, 256]], dtype=bfloat16)
     """
     x = check_array("matmul: x", x, FLOATS, min_ndim=1)
     w = check_matrix("matmul: w", w, x)

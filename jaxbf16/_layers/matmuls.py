@@ -31,19 +31,28 @@ def matmuls(
 ) -> tuple[jax.Array, ...]:
     """Computes `matmul(x, w)` for each of the weights, such as those of queries, keys and values.
 
-    x is quantized once and kept once, and its gradient is one sum. For a few tokens, one launch
-    reads all the weights.
+    It quantizes x once, keeps it once for the backward pass, and gives it one gradient. Precision
+    and derivatives are those of `matmul`.
+
+    For decoding, one kernel launch reads up to four weights. That needs at most 32 tokens in
+    bfloat16, weights in float8_e4m3fn with K a multiple of 16, and no derivative. On a mesh, it
+    also needs a `shard_map` over all axes. Otherwise the products run one at a time.
 
     Args:
         x: The activation, `[..., K]`, in bfloat16, float16 or float32.
-        weights: One or more, each `[K, N]` with its own N, in any form that `matmul` takes.
+        *weights: One or more, each `[K, N]` with its own N, in any form that `matmul` takes.
         recipe: How to quantize.
 
     Returns:
-        `[..., N]` for each weight, in x's dtype.
+        A tuple with an array `[..., N]` for each weight, in x's dtype.
 
-    >>> matmuls(jnp.ones(256), jnp.ones((256, 2)), -jnp.ones((256, 1)))
-    (Array([256., 256.], dtype=float32), Array([-256.], dtype=float32))
+    Raises:
+        TypeError: If there is no weight, or if an operand has another dtype.
+        ValueError: If a weight's shape does not fit x.
+
+    Examples:
+        >>> jaxbf16.matmuls(jnp.ones(256), jnp.ones((256, 2)), -jnp.ones((256, 1)))
+        (Array([256., 256.], dtype=float32), Array([-256.], dtype=float32))
     """
     x = check_array("matmuls: x", x, FLOATS, min_ndim=1)
     if not weights:

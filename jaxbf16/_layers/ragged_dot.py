@@ -51,16 +51,29 @@ def ragged_dot(
     out_sharding: OutSharding = None,
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> jax.Array:
-    """`lax.ragged_dot` in blockwise FP8: each group of rows of x times its own matrix of w.
+    """Computes `lax.ragged_dot` in blockwise FP8: each group of rows of x times its own matrix.
 
-    Rows past the last group give zeros, and what they hold reaches no result and no gradient.
-    See `matmul` for dtypes, gradients and the forms of a weight.
+    The first `group_sizes[0]` rows are multiplied by `w[0]`, the next `group_sizes[1]` by `w[1]`,
+    and so on. The precision is that of `matmul`. It has first derivatives in reverse mode only.
+
+    | Sizes | Give |
+    |---|---|
+    | Zero, or negative | An empty group, whose dw is zeros |
+    | A sum under M | Zeros in the remaining rows of the result and of dx |
+    | A sum over M | A group that ends at row M, and empty groups after it |
+
+    What x and dy hold in the remaining rows, NaN included, reaches no result and no gradient.
+
+    Each of the three products is one grouped GEMM, for all the examples of a `vmap` that share w.
+    A `vmap` over w runs them one after another, and a `"bf16"` product runs in XLA, a piece of a
+    group at a time. Blocks of tokens start anew at each group and at each example, so the FP8 copy
+    of x that dw needs pads each group to a multiple of 128 rows.
 
     Args:
-        x: `[M, K]`, with the rows of group 0 first.
-        w: `[G, K, N]`. Store a `Quantized` as `[G, N, K]`, and pass `w.mT`.
-        group_sizes: `[G]` integers, which may be traced. A negative one counts as zero, and a
-            group ends at row M at the latest.
+        x: `[M, K]`, in bfloat16, float16 or float32, with the rows of group 0 first.
+        w: `[G, K, N]`, in any of the forms that `matmul` takes. Store a `Quantized` as
+            `[G, N, K]`, and pass `w.mT`.
+        group_sizes: `[G]` integers. They may be traced, and they stay on the device.
         precision: Ignored.
         preferred_element_type: The result's dtype. The default is that of `x`.
         out_sharding: The result's sharding over explicit mesh axes.
@@ -69,9 +82,15 @@ def ragged_dot(
     Returns:
         `[M, N]`.
 
-    >>> w = jnp.array([[[1.0]], [[2.0]]])
-    >>> ragged_dot(jnp.ones((4, 1)), w, jnp.array([1, 2])).ravel()
-    Array([1., 2., 2., 0.], dtype=float32)
+    Raises:
+        TypeError: If an operand has another dtype, or for forward mode or a second derivative.
+        ValueError: If the shapes do not fit or are symbolic, or if the recipe's back end is
+            `"cublaslt"`.
+
+    Examples:
+        >>> w = jnp.array([[[1.0]], [[2.0]]])
+        >>> jaxbf16.ragged_dot(jnp.ones((4, 1)), w, jnp.array([1, 2])).ravel()
+        Array([1., 2., 2., 0.], dtype=float32)
     """
     x, w = check_array("ragged_dot: x", x, FLOATS), check_weight("ragged_dot: w", w)
     sizes = check_indices("ragged_dot: group_sizes", group_sizes)

@@ -20,18 +20,43 @@ X_BLOCKS: dict[str, Block] = {"vector": COLUMN, "tile": TILE}
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How `matmul` and the other layers quantize. The default is DeepSeek-V3's blocking.
+    """Says how `matmul` and the other layers quantize. It is frozen and hashable.
+
+    The default is DeepSeek-V3's blocking with power-of-two scales: activations and gradients have
+    a scale for every 128 elements of the contracted axis, and weights have one for every 128x128.
 
     Attributes:
-        forward_dtype: The FP8 format of activations and weights.
-        gradient_dtype: The FP8 format of the result's gradient.
+        forward_dtype: The format of activations and weights: float8_e4m3fn or float8_e5m2.
+        gradient_dtype: The format of the result's gradient, dy: one of the same two.
         power_of_two: Whether scales are powers of two. See `quantize`.
-        dgrad: The product for the activation's gradient: "fp8" or "bf16".
-        wgrad: The product for the weight's gradient. "vector" blocks both operands by 128 tokens;
-            "tile" puts the activation in 128x128 blocks, which is faster; or "bf16".
-        backend: That of the GEMMs. Quantizing uses our kernel unless this is "xla".
-        batch_invariant: Whether a token's forward result has the same bits whatever other tokens
-            share the call, with or without `grad`, and in every form of the weight.
+        dgrad: The product for the activation's gradient: `"fp8"` or `"bf16"`.
+        wgrad: The product for the weight's gradient. `"vector"` gives each feature of x and dy a
+            scale for every 128 tokens. `"tile"` puts x in 128x128 blocks, which is faster, but lets
+            one large feature set the scale of 127 others. `"bf16"` does not quantize.
+        backend: The `Backend` of the GEMMs. Quantizing uses our kernel unless this is `"xla"`.
+        batch_invariant: Whether a token's forward result must have the same bits whatever other
+            tokens share the call, with or without `grad`, and in every form of the weight that
+            has this recipe's `power_of_two`. Gradients are as without the option.
+
+    Batch invariance holds for every layer but `linear_cross_entropy`, and for the FP8 products of
+    `autocast`, where a recipe in `rules` needs the option too. XLA promises no such thing for the
+    rest of a model: attention, norms, and a head or a router that is not in FP8. It has a cost:
+
+    - On a Hopper GPU, no GEMM splits K or goes to cuBLASLt.
+    - In plain JAX, each sum is made of exact parts. That multiplies the work and the temporaries
+      by about 4 in e4m3, and by 16 or more in e5m2. The bits are not the GPU's.
+    - On a mesh, a contracted axis is gathered, with a warning if devices then repeat work, so
+      shard each weight's output axis. A dense layer then has one device's bits. Sharded experts
+      are added in a fixed order, so they keep their bits on that mesh, but not one device's.
+
+    Raises:
+        TypeError: If a format is not one of the two, or if a flag is not a bool.
+        ValueError: For an unknown choice, or for `batch_invariant` with `backend="cublaslt"`.
+
+    Examples:
+        >>> recipe = jaxbf16.Recipe(gradient_dtype=jnp.float8_e5m2, wgrad="bf16")
+        >>> jaxbf16.matmul(jnp.ones(128), jnp.ones((128, 2)), recipe=recipe)
+        Array([128., 128.], dtype=float32)
     """
 
     forward_dtype: DTypeLike = jnp.float8_e4m3fn

@@ -41,14 +41,22 @@ def swiglu(
     *,
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> jax.Array:
-    """Computes `(silu(x @ w_gate) * (x @ w_up)) @ w_down`, with each product as in `matmul`.
+    """Computes a gated feed-forward layer, `(silu(x @ w_gate) * (x @ w_up)) @ w_down`.
 
-    The hidden activation and its two gradients are computed in float32, rounded to x's dtype, and
-    quantized, without being stored wide. The backward pass keeps the two products in place of it.
+    Each product has the precision and the derivatives of `matmul`. The hidden activation and the
+    gradients of the first two products are computed in float32, rounded to x's dtype, and
+    quantized.
+
+    It takes less memory than three `matmul`s. The backward pass keeps x once, keeps the first two
+    products, and recomputes the hidden activation from them. With x in bfloat16, that activation
+    and those gradients are only ever stored in FP8, unless the recipe has a `"bf16"` product or
+    shards may cut the blocks of tokens.
+
+    For decoding, the layer is two kernel launches that overlap, on the conditions of `matmuls`.
 
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32.
-        w_gate: `[K, H]`, in any of the forms that `matmul` takes.
+        w_gate: `[K, H]`. Each weight may have any of the forms that `matmul` takes.
         w_up: `[K, H]`.
         w_down: `[H, N]`.
         recipe: How to quantize.
@@ -56,8 +64,13 @@ def swiglu(
     Returns:
         `[..., N]`, in x's dtype.
 
-    >>> swiglu(jnp.ones(32), jnp.ones((32, 1)), jnp.ones((32, 1)), jnp.ones((1, 2)))
-    Array([1024., 1024.], dtype=float32)
+    Raises:
+        TypeError: If an operand has another dtype.
+        ValueError: If the shapes do not fit.
+
+    Examples:
+        >>> jaxbf16.swiglu(jnp.ones(32), jnp.ones((32, 1)), jnp.ones((32, 1)), jnp.ones((1, 2)))
+        Array([1024., 1024.], dtype=float32)
     """
     x = check_array("swiglu: x", x, FLOATS, min_ndim=1)
     given = {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}

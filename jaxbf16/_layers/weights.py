@@ -26,10 +26,11 @@ from jaxbf16._sharding.sums import as_bits
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Prequantized:
-    """A weight in FP8, in both orientations: see `prequantize`. Its fields are private.
+    """A weight in FP8, in both orientations, as `prequantize` gives it. Its fields are private.
 
-    This is a pytree, so its leading axes can be mapped and scanned. It is no parameter: an
-    optimizer's step on one raises an error.
+    This is a pytree, so its leading axes can be mapped and scanned. It is made from a parameter,
+    and is not one itself. Its gradient can be added up and pulled back to the array, but an
+    optimizer's step on it raises a `ValueError`.
     """
 
     _source: jax.Array  # Receives dw. No product reads it.
@@ -47,6 +48,7 @@ class Prequantized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array that it was made from."""
         return self._source.shape
 
     @property
@@ -62,9 +64,11 @@ WeightLike = ArrayLike | Quantized | Prequantized
 
 
 def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantized:
-    """Quantizes a weight once, for many calls of `matmul`, or to send it through `all_gather`.
+    """Quantizes a weight once, for many calls of a layer, or to send it through `all_gather`.
 
-    Those calls give what they would give on `w` with the same recipe, and dw flows back to `w`.
+    Those calls give what they would give on `w` with the same recipe, and dw flows back to `w`. So
+    keep `w` as the parameter, and call this inside the loss. `accumulate_gradients` prequantizes
+    each weight by itself.
 
     Args:
         w: `[..., K, N]`, in bfloat16, float16 or float32.
@@ -73,9 +77,16 @@ def prequantize(w: ArrayLike, *, recipe: Recipe = DEFAULT_RECIPE) -> Prequantize
     Returns:
         A `Prequantized` of w's shape, which every layer takes as a weight.
 
-    >>> from jaxbf16 import matmul
-    >>> jax.grad(lambda w: matmul(jnp.ones((3, 1)), prequantize(w)).sum())(jnp.ones((1, 2)))
-    Array([[3., 3.]], dtype=float32)
+    Raises:
+        TypeError: If w is not an array of one of those dtypes.
+        ValueError: If w has fewer than two axes.
+
+    Examples:
+        >>> def loss(w, x):
+        ...     w = jaxbf16.prequantize(w)
+        ...     return jaxbf16.matmul(x, w).sum() + jaxbf16.matmul(2 * x, w).sum()
+        >>> jax.grad(loss)(jnp.ones((1, 2)), jnp.ones((3, 1)))
+        Array([[9., 9.]], dtype=float32)
     """
     w = check_array("prequantize: w", w, FLOATS, min_ndim=2)
     check_recipe("prequantize", recipe)

@@ -15,18 +15,22 @@ from jaxbf16._sharding.plan import Signature
 
 
 def dequantize(q: Quantized, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Multiplies each value by its scale, in float32, and rounds once. Not differentiable.
+    """Multiplies each value by its scale in float32, and rounds once. It is not differentiable.
 
     Args:
         q: `[..., R, C]`, in blocks of any shape.
         dtype: bfloat16, float16 or float32.
 
     Returns:
-        An array of q's shape, which saturates at the largest finite number of `dtype`.
+        An array of q's shape. It saturates at the top of `dtype`, so finite numbers stay finite.
 
-    >>> from jaxbf16 import quantize
-    >>> dequantize(quantize(jnp.array([[1.0, -0.3]])))
-    Array([[ 1.    , -0.3125]], dtype=float32)
+    Raises:
+        TypeError: If q is not a `Quantized`, or for another `dtype`.
+        ValueError: If q's scales do not fit its values and its block.
+
+    Examples:
+        >>> jaxbf16.dequantize(jaxbf16.quantize(jnp.array([[1.0, -0.3]])))
+        Array([[ 1.    , -0.3125]], dtype=float32)
     """
     q = check_quantized("dequantize: q", q)
     op = Dequantize("xla", q.block, check_dtype("dequantize: dtype", dtype, FLOATS))

@@ -49,25 +49,35 @@ def quantize(
     power_of_two: bool = True,
     backend: Backend = "auto",
 ) -> Quantized:
-    """Rounds `x` to FP8, with one float32 scale for each block. Not differentiable.
+    """Rounds `x` to FP8, with one float32 scale for each block. It is not differentiable.
 
-    A block that holds inf or NaN gets a NaN scale, and other blocks are untouched. Every back end
-    gives the same bytes.
+    Each value is `x * (1 / scale)`, clipped to the format's largest number and rounded to the
+    nearest even. Magnitudes under 2^-126 count as zero, though float16's subnormals are above that
+    and are kept. A scale is at least 2^-126, and there is no other epsilon, so zeros decode to
+    zeros. A block that holds inf or NaN gets NaN for its scale and its values, and other blocks
+    are untouched. Every back end gives the same bytes.
 
     Args:
         x: `[..., R, C]`, in bfloat16, float16 or float32.
-        block: `(1, 128)`, `(128, 1)` or `(128, 128)`. Blocks at the edges are partial.
-        dtype: float8_e4m3fn or float8_e5m2.
-        power_of_two: Whether a scale is the smallest power of two that brings its block into
-            range, or is the block's largest magnitude over the format's.
-        backend: "auto", "xla" or "cuda".
+        block: `(1, 128)`, which is the default, `(128, 1)` or `(128, 128)`, over the last two axes.
+            Blocks at the edges are partial.
+        dtype: float8_e4m3fn, whose largest number `top` is 448, or float8_e5m2, where it is 57344.
+        power_of_two: If true, a block's scale is the smallest power of two for which
+            `amax / scale <= top`, where `amax` is its largest magnitude. If false, the scale is
+            `amax * float32(1 / top)`.
+        backend: `"auto"`, `"xla"` or `"cuda"`.
 
     Returns:
         A `Quantized` of x's shape, with scales `[..., ceil(R / block[0]), ceil(C / block[1])]`.
 
-    >>> q = quantize(jnp.full((2, 200), 7.0))
-    >>> q.values.shape, q.scales.shape, float(q.values[0, 0]), float(q.scales[0, 0])
-    ((2, 200), (2, 2), 448.0, 0.015625)
+    Raises:
+        TypeError: If x or `dtype` is of another type.
+        ValueError: If x has fewer than two axes, or for another block or back end.
+
+    Examples:
+        >>> q = jaxbf16.quantize(jnp.full((2, 200), 7.0))
+        >>> q.values.shape, q.scales.shape, float(q.values[0, 0]), float(q.scales[0, 0])
+        ((2, 200), (2, 2), 448.0, 0.015625)
     """
     x = check_array("quantize: x", x, FLOATS, min_ndim=2)
     block = check_block("quantize: block", block)

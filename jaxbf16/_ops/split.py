@@ -25,20 +25,26 @@ Splittable = TypeVar("Splittable", bound=Any)
 def split(x: Splittable, rank: ArrayLike, nranks: int, *, backend: Backend = "auto") -> Splittable:
     """Gives `x[..., rank * w : (rank + 1) * w]`, where `w = x.shape[-1] // nranks`, bit for bit.
 
-    It is linear, with the derivatives of that slice.
+    It has the derivatives of that slice, in forward and reverse mode. For a device's own part
+    inside `shard_map` or `pmap`, use `split_across`.
 
     Args:
         x: An array of any dtype of 1, 2, 4 or 8 bytes, or a `Quantized`, whose parts must
             hold whole blocks.
         rank: An int, which must be in range, or a JAX integer scalar, which is clamped.
         nranks: The number of parts. It must divide the last axis.
-        backend: "auto", "xla" or "cuda".
+        backend: `"auto"`, `"xla"` or `"cuda"`.
 
     Returns:
         `[..., w]`, of x's type and dtype.
 
-    >>> split(jnp.arange(6), 1, 3)
-    Array([2, 3], dtype=int32)
+    Raises:
+        TypeError: If x has another dtype, or if `rank` or `nranks` is not an integer.
+        ValueError: If the parts would be uneven or cut blocks, or if an int `rank` is out of range.
+
+    Examples:
+        >>> jaxbf16.split(jnp.arange(6), 1, 3)
+        Array([2, 3], dtype=int32)
     """
     nranks = check_positive_int("split: nranks", nranks)
     x, rank = check_splittable("split", x, nranks), _check_rank(rank, nranks)

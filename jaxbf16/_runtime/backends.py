@@ -9,7 +9,18 @@ from jaxbf16._runtime.capabilities import Device, compute_capability, why_no_ker
 from jaxbf16._runtime.warn import warn_once
 
 Backend = Literal["auto", "xla", "cublaslt", "cuda"]
-"""What runs an op: plain JAX ("xla"), cuBLASLt, our kernels ("cuda"), or the fastest of them."""
+"""The type of a `backend` argument, which says what runs an op.
+
+| Name | Runs | Serves |
+|---|---|---|
+| `"xla"` | Plain JAX, on any device | Every op |
+| `"cuda"` | Our kernels | `quantize`, `split`, `fp8_gemm` and the layers |
+| `"cublaslt"` | cuBLASLt | `fp8_gemm`, `bf16_gemm`, and the layers but for `moe` and `ragged_dot` |
+| `"auto"` | On a Hopper GPU, the faster of those two for the shape; elsewhere `"xla"` | Every op |
+
+The choice is made when a program is lowered. A named back end that cannot serve raises a
+`ValueError` that says why. If `"auto"` falls back to `"xla"` on a GPU, it warns once.
+"""
 
 GPU_PLATFORMS = ("cuda", "rocm")
 SMS_OF_H100_SXM = 132

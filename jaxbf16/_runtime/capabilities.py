@@ -25,7 +25,7 @@ class Capabilities:
 
     Attributes:
         bf16: Whether the device computes in bfloat16.
-        fp8_gemm: Whether a fast path exists for `fp8_gemm`. Without one it still runs, slowly.
+        fp8_gemm: Whether the FP8 kernels can run. Without them, every op still runs, slowly.
         why: The reason for what is missing, and the remedy. Empty if nothing is missing.
     """
 
@@ -93,16 +93,27 @@ def default_device() -> Device:
 
 
 def capabilities(device: Device | None = None) -> Capabilities:
-    """Reports what `device` supports.
+    """Reports whether a device has bf16 and the fast FP8 kernels.
 
-    CPUs, TPUs, and NVIDIA's and AMD's GPUs are known. Any other device is asked to compile a tiny
-    bf16 program.
+    Every CPU and TPU has bf16. So do NVIDIA's GPUs from compute capability 8.0, and AMD's CDNA and
+    RDNA 3 or later. Any other device is asked to compile a tiny bf16 product.
+
+    On a Hopper GPU, this also registers the custom calls, which a program that `jax.export` has
+    loaded needs before it runs.
 
     Args:
         device: One of `jax.devices()`. The default is the device that JAX computes on.
 
     Returns:
-        Whether it has bf16 and a fast FP8 GEMM, and the reason for what it lacks.
+        What the device has, and the reason for what it lacks.
+
+    Raises:
+        TypeError: If `device` is not a device.
+
+    Examples:
+        >>> found = jaxbf16.capabilities(jax.devices("cpu")[0])
+        >>> found.bf16, found.fp8_gemm
+        (True, False)
     """
     device = default_device() if device is None else device
     if not hasattr(device, "device_kind"):

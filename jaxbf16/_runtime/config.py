@@ -26,18 +26,25 @@ def _check(name: str, value: Any) -> None:
 
 
 class Config:
-    """Settings. Assign one for the process, or use `with config(name=value)` for the thread.
+    """Assign a setting for the process, or use `with config(name=value)` for the thread.
 
-    An op reads them when it is traced, and its backward pass uses the same values. Changing one
-    makes `jit` trace again.
+    An op reads the settings when it is traced, and its backward pass uses the same values. They
+    are part of `jit`'s cache key, so changing one makes it trace again.
 
     Attributes:
         allow_bf16_reduced_precision_reduction: False by default, and then the library never adds
-            in bfloat16. True allows the device's own bf16 reductions.
+            in bfloat16. True allows the device's own bf16 reductions, in `bf16_gemm` and across
+            devices.
 
-    >>> with config(allow_bf16_reduced_precision_reduction=True):
-    ...     config.allow_bf16_reduced_precision_reduction
-    True
+    Raises:
+        AttributeError: For an unknown setting.
+        TypeError: If a value is not a bool.
+
+    Examples:
+        >>> jaxbf16.config.allow_bf16_reduced_precision_reduction = False
+        >>> with jaxbf16.config(allow_bf16_reduced_precision_reduction=True):
+        ...     jaxbf16.config.allow_bf16_reduced_precision_reduction
+        True
     """
 
     __slots__ = ()
@@ -67,6 +74,7 @@ def _overridden(settings: dict[str, bool]) -> Iterator[None]:
 
 
 config = Config()
+"""The library's settings."""
 
 
 def bf16_sums_allowed() -> bool:

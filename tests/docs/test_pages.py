@@ -4,13 +4,16 @@ import re
 from urllib.parse import urlsplit
 
 import pytest
-from manual import PAGES, PROJECT, parse
+from manual import PAGES, PROJECT
+from markdown_it import MarkdownIt
 
 import jaxbf16
 
+parse = MarkdownIt("commonmark").enable("table").parse
+
 
 def documented_names(markdown):
-    return re.findall(r"^::: (\S+)$", markdown, re.MULTILINE)
+    return re.findall(r"^::: (jaxbf16\.\w+)$", markdown, re.MULTILINE)
 
 
 def links(markdown):

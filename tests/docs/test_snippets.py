@@ -110,6 +110,7 @@ def test_the_docstrings_run(tmp_path):
         for name, script in scripts.items()
         if script and not why_it_cannot_run(script)
     }
+    assert runnable
     run(runnable, tmp_path)
 
 
@@ -133,6 +134,10 @@ this is not Python
 def test_a_broken_block_fails_at_its_line(tmp_path):
     with pytest.raises(AssertionError, match=r"(?s)broken.md.snippets\", line 12,.*: 8 devices"):
         run({"broken.md": script_of(BROKEN_PAGE)}, tmp_path)
+
+
+def test_a_block_in_a_docstrings_section_counts():
+    assert script_of("Examples:\n    ```python\n    x = 1\n    ```") == "\n\nx = 1\n"
 
 
 def test_only_an_optional_package_skips_a_page(monkeypatch):

@@ -1,8 +1,8 @@
-"""The project's Markdown pages, parsed as GitHub parses them."""
+"""The project's Markdown pages, and their Python blocks."""
 
+import re
+import textwrap
 from pathlib import Path
-
-from markdown_it import MarkdownIt
 
 PROJECT = Path(__file__).parents[2]
 
@@ -12,13 +12,13 @@ PAGES = {
     for path in sorted(PROJECT.glob(pattern))
 }
 
-parse = MarkdownIt("commonmark").enable("table").parse
+# A Markdown parser would miss a fence that is indented under a docstring's "Examples:".
+PYTHON_FENCE = re.compile(r"^ *(`{3,}|~{3,}) *py[^\n]*\n(.*?)^ *\1", re.M | re.S | re.I)
 
 
 def python_blocks(markdown):
     """The code of each, after the number of lines that precede it."""
     return [
-        (token.map[0] + 1, token.content)
-        for token in parse(markdown)
-        if token.type == "fence" and token.info.strip().lower().startswith("py")
+        (markdown.count("\n", 0, fence.start(2)), textwrap.dedent(fence[2]))
+        for fence in PYTHON_FENCE.finditer(markdown)
     ]

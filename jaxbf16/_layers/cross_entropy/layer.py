@@ -39,30 +39,46 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     recipe: Recipe | None = None,
 ) -> jax.Array:
-    """The softmax cross-entropy of the logits `x @ w`, in float32, a few thousand tokens at a time.
+    """Computes the softmax cross-entropy of the logits `x @ w`, without storing them all.
 
-    It has reverse-mode first derivatives, for x, w and `weights`. A mean or a sum takes three GEMMs
-    for both passes. "none" takes four, and so does a loss for each example under `vmap`.
+    This is a language model's head together with its loss. It takes at most 4096 tokens at a time,
+    so its memory does not grow with the logits. No logit is rounded: the loss comes from the
+    products' float32 sums. The logits' gradient is rounded to bf16. With a recipe it is then
+    quantized, by scales that are never powers of two.
+
+    It has first derivatives in reverse mode only, for x, w and `weights`. For a mean or a sum, the
+    forward pass computes the gradients while it has the logits, so both passes take three GEMMs.
+    `reduction="none"` takes four, and so does a loss for each example under `vmap`. Where you can,
+    pass `weights` to a mean instead.
 
     Args:
         x: `[..., K]`, in bfloat16, float16 or float32.
-        w: `[K, V]`, in any of the forms that `matmul` takes. Under `jit`, `embedding.mT` costs no
-            copy. If V is sharded evenly, neither w nor the logits are gathered.
-        labels: Integers `[...]`. A negative one is ignored, and one of V or more gives NaN.
+        w: `[K, V]`, in any of the forms that `matmul` takes. `embedding.mT` costs no copy if the
+            transpose is in the same traced function as the call. If V is sharded evenly, neither w
+            nor the logits are gathered.
+        labels: Integers `[...]`. A negative label is ignored, whatever x holds there. One of V or
+            more gives NaN.
         weights: Multiplies each token's loss. It broadcasts to the shape of `labels`. A weight of
             zero does not hide a NaN, as a negative label does.
-        reduction: "mean" divides the sum by the total weight of the labels that count, and gives 0
-            if there is none. "sum" and "none" are the others.
-        softcap: With a number c, the logits are `c * tanh(x @ w / c)`.
+        reduction: `"mean"`, `"sum"` or `"none"`. The mean divides by the total weight of the
+            labels that count, and gives 0 if there is none.
+        softcap: With a positive number c, the logits are `c * tanh(x @ w / c)`.
         z_loss: Adds this many times the squared log of the softmax's normalizer to each loss.
-        recipe: How to quantize. Without one, the products take bf16 operands.
+        recipe: How to quantize. Without one, the products take bf16 operands. A head in FP8 can
+            raise the loss, so compare your model with and without one.
 
     Returns:
-        A float32 scalar, or for "none", an array in the shape of `labels`.
+        A float32 scalar, or for `"none"`, a float32 array in the shape of `labels`.
 
-    >>> loss = linear_cross_entropy(jnp.ones((2, 8)), jnp.zeros((8, 5)), jnp.array([3, -1]))
-    >>> round(float(jnp.exp(loss)), 4)
-    5.0
+    Raises:
+        TypeError: If an operand has another dtype, or for forward mode or a second derivative.
+        ValueError: If the shapes do not fit or are symbolic, or if the recipe is `batch_invariant`.
+
+    Examples:
+        >>> features, embedding, labels = jnp.ones((2, 8)), jnp.zeros((5, 8)), jnp.array([3, -1])
+        >>> loss = jaxbf16.linear_cross_entropy(features, embedding.mT, labels)
+        >>> round(float(jnp.exp(loss)), 4)
+        5.0
     """
     x, w = check_array(f"{NAME}: x", x, FLOATS, min_ndim=1), check_weight(f"{NAME}: w", w)
     if len(w.shape) != 2 or w.shape[0] != x.shape[-1] or w.shape[1] == 0:

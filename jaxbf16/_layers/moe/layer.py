@@ -47,21 +47,36 @@ def moe(
     axis_name: AxisName = None,
     recipe: Recipe = DEFAULT_RECIPE,
 ) -> jax.Array:
-    """A mixture of experts: the sum over j of `weights[..., j] * swiglu(x, experts[..., j])`.
+    """Computes a whole layer of experts, from your router's choices to the combined result.
 
-    The terms are added in float32, and no token is dropped. It has reverse-mode first derivatives,
-    for x, the three weights and `weights`. The kernels are at their fastest for x in bfloat16, with
-    D and H multiples of 128.
+    Each token's result is the sum, over its k choices j, of `weights[..., j]` times the `swiglu`
+    of expert `experts[..., j]`. Each expert's result is rounded to x's dtype, and the sum is in
+    float32. No token is dropped, however uneven the routing is. The routing stays on the device,
+    so new choices compile nothing, and a CUDA graph can replay on them.
+
+    It has first derivatives in reverse mode only, for x, the three weights and `weights`. The
+    backward pass keeps x and the three weights in FP8, and each choice's gate and up products.
+    For the weights' gradients, x and dy are quantized a second time from their FP8 values, along
+    each expert's tokens. With power-of-two scales, that changes only elements that underflow.
+    With other scales, it is a second rounding.
+
+    Its own kernels need x in bfloat16, D and H in multiples of 128, at most 1024 experts on a
+    device, and float8_e4m3fn as the forward format. In the backward pass, they also need a recipe
+    with no `"bf16"` product. Any other call gets the same arithmetic from the GEMMs of
+    `ragged_dot`, more slowly and in more memory.
+
+    A call without gradients sorts nothing, and reads only the chosen experts, if it has one token
+    or at most half as many choices as experts.
 
     Args:
         x: `[..., D]`, in bfloat16, float16 or float32.
-        w_gate: `[E, D, H]`, in any of the forms that `matmul` takes. Store a `Quantized` with its
-            last two axes swapped, and pass `w.mT`.
+        w_gate: `[E, D, H]`. Each weight may have any of the forms that `matmul` takes. Store a
+            `Quantized` with its last two axes swapped, and pass `w.mT`.
         w_up: `[E, D, H]`.
         w_down: `[E, H, D]`.
-        experts: Integers `[..., k]`, from your router. One outside `[0, E)` adds nothing, whatever
-            its weight holds. One that is repeated counts each time.
-        weights: Floats `[..., k]`.
+        experts: Integers `[..., k]`, from your router. An index outside `[0, E)` adds nothing,
+            whatever its weight holds. One that is repeated counts each time.
+        weights: Floats `[..., k]`, the routing weights.
         axis_name: Inside `shard_map`, the mesh axis or axes of expert parallelism. Each device then
             passes its own tokens and the next E of the experts, and `experts` counts over all.
         recipe: How to quantize.
@@ -69,9 +84,17 @@ def moe(
     Returns:
         `[..., D]`, in x's dtype.
 
-    >>> up, down = jnp.ones((3, 32, 1)), jnp.arange(3.0).reshape(3, 1, 1) * jnp.ones((1, 1, 32))
-    >>> moe(jnp.ones(32), up, up, down, jnp.array([2, 1]), jnp.array([0.25, 0.5]))[0]
-    Array(1024., dtype=float32)
+    Raises:
+        TypeError: If an operand has another dtype, or for forward mode or a second derivative.
+        ValueError: If the shapes do not fit or are symbolic, if `axis_name` is not an axis of an
+            enclosing `shard_map`, or if the recipe's back end is `"cublaslt"`.
+
+    Examples:
+        >>> up = jnp.ones((3, 32, 1))
+        >>> down = jnp.arange(3.0).reshape(3, 1, 1) * jnp.ones((1, 1, 32))
+        >>> experts, weights = jnp.array([2, 1]), jnp.array([0.25, 0.5])
+        >>> jaxbf16.moe(jnp.ones(32), up, up, down, experts, weights)[0]
+        Array(1024., dtype=float32)
     """
     x = check_array("moe: x", x, FLOATS, min_ndim=1)
     given = {"w_gate": w_gate, "w_up": w_up, "w_down": w_down}

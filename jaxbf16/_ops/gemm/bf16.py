@@ -28,22 +28,28 @@ MatrixGemm = Callable[[jax.Array, bool, jax.Array, bool], jax.Array]
 def bf16_gemm(
     a: ArrayLike, b: ArrayLike, *, out_dtype: DTypeLike = jnp.bfloat16, backend: Backend = "auto"
 ) -> jax.Array:
-    """Computes `a @ b.mT`, with forward and reverse derivatives.
+    """Computes `a @ b.mT` on bfloat16 operands, with every sum in float32.
 
-    Unless `config.allow_bf16_reduced_precision_reduction` is on, no sum is in bf16: not cuBLASLt's
-    split of K, and not one across devices. Gradients are bf16 products too.
+    That covers cuBLASLt's split of K and sums across devices, unless
+    `config.allow_bf16_reduced_precision_reduction` is on. It has derivatives of any order, in
+    forward and reverse mode, and those are bf16 products too.
 
     Args:
         a: `[..., M, K]`, in bfloat16.
-        b: `[..., N, K]`, in bfloat16. Batch axes broadcast against a's.
+        b: `[..., N, K]`, in bfloat16. Its batch axes broadcast against a's.
         out_dtype: bfloat16, float16 or float32.
-        backend: "auto", "xla" or "cublaslt".
+        backend: `"auto"`, `"xla"` or `"cublaslt"`. On `"xla"`, XLA chooses how one device splits K.
 
     Returns:
         `[..., M, N]`, in `out_dtype`.
 
-    >>> bf16_gemm(jnp.ones((1, 300), jnp.bfloat16), jnp.ones((2, 300), jnp.bfloat16))
-    Array([[300, 300]], dtype=bfloat16)
+    Raises:
+        TypeError: If an operand is not in bfloat16, or for another `out_dtype`.
+        ValueError: If the shapes do not fit, or for another back end.
+
+    Examples:
+        >>> jaxbf16.bf16_gemm(jnp.ones((1, 300), jnp.bfloat16), jnp.ones((2, 300), jnp.bfloat16))
+        Array([[300, 300]], dtype=bfloat16)
     """
     a = check_array("bf16_gemm: a", a, [BF16], min_ndim=2)
     b = check_array("bf16_gemm: b", b, [BF16], min_ndim=2)

@@ -40,27 +40,40 @@ def fp8_gemm(
     sm_count: int | None = None,
     backend: Backend = "auto",
 ) -> jax.Array:
-    """Computes `activation(a @ b.mT + bias + accumulate)`. Not differentiable: see `matmul`.
+    """Computes `activation(a @ b.mT + bias + accumulate)` on operands that are already in FP8.
 
-    Sums are float32, promoted every 128 elements, and the result is rounded once.
+    Each run of 128 products is scaled and added to a float32 sum. The bias, the accumulator and
+    the activation are applied in float32, and the result is rounded once. It is not
+    differentiable: use `matmul` for training.
+
+    That precision holds while the product of two blocks' scales is a normal float32. Under 2^-126
+    their contribution loses bits and then vanishes, and from 2^128 it is inf or NaN. With both
+    operands in `(1, 128)` blocks, a scale under 2^-123 that is not a power of two can lose up to
+    0.1%. Adding to a float32 `accumulate` may flush subnormals to zero.
 
     Args:
         a: `[..., M, K]`, in `(1, 128)` or `(128, 128)` blocks.
-        b: `[..., N, K]`, likewise. Batch axes broadcast against a's.
+        b: `[..., N, K]`, in either of those blocks. Its batch axes broadcast against a's.
         out_dtype: bfloat16, float16 or float32.
         bias: `[N]`, in any float dtype. It is not rounded to `out_dtype` first.
-        activation: None, or "gelu" for its tanh form.
+        activation: None, or `"gelu"` for its tanh form.
         accumulate: Has the result's shape and dtype. Its buffer is reused for the result.
         sm_count: How many multiprocessors to use, to leave room for communication. It is a limit
-            for "cuda", and a hint to "cublaslt".
-        backend: "cuda" for our kernel, "cublaslt", "xla", or "auto" to choose by shape.
+            for `"cuda"`, and a hint to `"cublaslt"`.
+        backend: `"cuda"` for our kernel, `"cublaslt"`, `"xla"`, or `"auto"` to choose by shape.
 
     Returns:
         `[..., M, N]`, in `out_dtype`.
 
-    >>> from jaxbf16 import quantize
-    >>> fp8_gemm(quantize(jnp.ones((1, 256))), quantize(jnp.ones((2, 256)), (128, 128)))
-    Array([[256, 256]], dtype=bfloat16)
+    Raises:
+        TypeError: If a or b is not a `Quantized`, or for another dtype.
+        ValueError: If the shapes do not fit, or for another block, activation or back end.
+
+    Examples:
+        >>> a = jaxbf16.quantize(jnp.ones((1, 256)))
+        >>> b = jaxbf16.quantize(jnp.ones((2, 256)), (128, 128))
+        >>> jaxbf16.fp8_gemm(a, b)
+        Array([[256, 256]], dtype=bfloat16)
     """
     a = check_quantized("fp8_gemm: a", a, [ROW, TILE])
     b = check_quantized("fp8_gemm: b", b, [ROW, TILE])

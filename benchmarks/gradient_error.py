@@ -1,0 +1,74 @@
+"""Shows how far a whole model's gradient is from the one that float32 products give.
+
+Each model is measured at its random start, and again after it has trained in float32 on Python's
+standard library, byte by byte. The head stays in bf16. This needs no GPU.
+"""
+
+import argparse
+import sysconfig
+from pathlib import Path
+
+import adamw_loss
+import jax
+import numpy as np
+import optax
+import transformer
+from adamw_loss import BATCH, HELD_OUT, LENGTH
+from tabulate import tabulate
+from transformer import Architecture, Params, Parts
+
+import jaxbf16
+
+MODELS = [
+    Architecture(128, 384, 128, 256, layers=2, tied=False),
+    Architecture(128, 384, 128, 256, layers=8, tied=False),
+    Architecture(256, 768, 256, 256, layers=4, tied=False),
+]
+LEARNING_RATE, MEASURED_BATCHES = 1e-3, 4
+
+
+def in_fp8(recipe: jaxbf16.Recipe) -> Parts:
+    return transformer.our_parts(recipe)._replace(cross_entropy=jaxbf16.linear_cross_entropy)
+
+
+WAYS = {
+    "bf16": transformer.PLAIN,
+    "FP8": in_fp8(jaxbf16.Recipe()),
+    "FP8 forward only": in_fp8(jaxbf16.Recipe(dgrad="bf16", wgrad="bf16")),
+}
+
+gradient_with = jax.jit(jax.grad(transformer.loss), static_argnums=2)
+exact_gradient = jax.jit(jax.grad(adamw_loss.loss))
+
+
+def errors(params: Params, tokens: np.ndarray) -> list[float]:
+    """For each of `WAYS`, the relative error in norm over all the parameters together."""
+    exact = exact_gradient(params, tokens)
+    found = (gradient_with(params, tokens, parts) for parts in WAYS.values())
+    norms = (optax.tree.norm(optax.tree.sub(gradient, exact)) for gradient in found)
+    return [float(norm / optax.tree.norm(exact)) for norm in norms]
+
+
+def sequences() -> np.ndarray:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
+    return text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1).astype(np.int32)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    steps = parser.parse_args().steps
+    batches = np.random.default_rng(0).choice(sequences(), (steps + HELD_OUT, BATCH), replace=False)
+    table = []
+    for model in MODELS:
+        start = transformer.random_params(model, False)
+        trained, _ = adamw_loss.trained("float32", LEARNING_RATE, start, batches)
+        for done, params in ((0, start), (steps, trained)):
+            means = np.mean([errors(params, tokens) for tokens in batches[-MEASURED_BATCHES:]], 0)
+            table.append([model.width, model.layers, done, *(f"{mean:.1%}" for mean in means)])
+    print(tabulate(table, ["width", "layers", "steps", *WAYS], "github"))
+
+
+if __name__ == "__main__":
+    main()
