@@ -41,12 +41,16 @@ gradient_with = jax.jit(jax.grad(transformer.loss), static_argnums=2)
 exact_gradient = jax.jit(jax.grad(adamw_loss.loss))
 
 
+def relative_error(gradient: Params, exact: Params) -> float:
+    return float(optax.tree.norm(optax.tree.sub(gradient, exact)) / optax.tree.norm(exact))
+
+
 def errors(params: Params, tokens: np.ndarray) -> list[float]:
-    """For each of `WAYS`, the relative error in norm over all the parameters together."""
+    """That of all parameters together for each of `WAYS`, and that of FP8's worst parameter."""
     exact = exact_gradient(params, tokens)
-    found = (gradient_with(params, tokens, parts) for parts in WAYS.values())
-    norms = (optax.tree.norm(optax.tree.sub(gradient, exact)) for gradient in found)
-    return [float(norm / optax.tree.norm(exact)) for norm in norms]
+    found = {way: gradient_with(params, tokens, parts) for way, parts in WAYS.items()}
+    worst = max(jax.tree.leaves(jax.tree.map(relative_error, found["FP8"], exact)))
+    return [*(relative_error(gradient, exact) for gradient in found.values()), worst]
 
 
 def sequences() -> np.ndarray:
@@ -67,7 +71,7 @@ def main() -> None:
         for done, params in ((0, start), (steps, trained)):
             means = np.mean([errors(params, tokens) for tokens in batches[-MEASURED_BATCHES:]], 0)
             table.append([model.width, model.layers, done, *(f"{mean:.1%}" for mean in means)])
-    print(tabulate(table, ["width", "layers", "steps", *WAYS], "github"))
+    print(tabulate(table, ["width", "layers", "steps", *WAYS, "FP8's worst"], "github"))
 
 
 if __name__ == "__main__":
