@@ -14,7 +14,6 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxbf16._checkpoint.folder import find_config, local_path, read_json
-from jaxbf16._checkpoint.load import survey
 from jaxbf16._checkpoint.other_files import plan_other_files
 from jaxbf16._checkpoint.save import to_host
 from jaxbf16._checkpoint.scales import (
@@ -31,6 +30,7 @@ from jaxbf16._checkpoint.selection import (
     reasons_to_stay_wide,
     summarize,
 )
+from jaxbf16._checkpoint.survey import survey
 from jaxbf16._checkpoint.tensor_file import Stored
 from jaxbf16._checkpoint.writer import Group, is_one_file, write_checkpoint
 from jaxbf16._core.quantized import BLOCK, TILE, Quantized
@@ -38,9 +38,10 @@ from jaxbf16._ops.dequantize import dequantize
 from jaxbf16._ops.quantize import quantize
 
 
-class Plan(NamedTuple):
+class Conversion(NamedTuple):
+    """`convert` gives what to write for one of `tensors`, and a remark for its row of output."""
+
     tensors: Mapping[str, Stored]
-    # This gives what to write for a tensor, and a remark for its row of the output.
     convert: Callable[[Stored], tuple[Group, str]]
     summary: str
 
@@ -95,7 +96,7 @@ def _check_destination(source: Path, destination: Path, overwrite: bool) -> None
         raise ValueError(f"{destination} is not empty; --overwrite replaces the model in it")
 
 
-def _convert_each(plan: Plan) -> Iterator[Group]:
+def _convert_each(plan: Conversion) -> Iterator[Group]:
     total, width = sum(x.nbytes for x in plan.tensors.values()), max(map(len, plan.tensors))
     with tqdm(total=total, unit="B", unit_scale=True, desc="converting") as progress:
         for name, stored in plan.tensors.items():
@@ -110,7 +111,7 @@ def _convert_each(plan: Plan) -> Iterator[Group]:
 
 def _plan_fp8(
     source: Path, pairs: Mapping[str, Pair], config: Mapping[str, Any] | None, options: Options
-) -> Plan:
+) -> Conversion:
     for values, scales in pairs.values():
         if scales is not None:
             raise ValueError(
@@ -131,7 +132,7 @@ def _plan_fp8(
         return to_host(stored.name, quantized), remark
 
     counts = f"{len(tensors) - len(wide)} weights in FP8, and {len(wide)} tensors unchanged."
-    return Plan(tensors, convert, "\n".join([counts, *summarize(tensors, wide)]))
+    return Conversion(tensors, convert, "\n".join([counts, *summarize(tensors, wide)]))
 
 
 @jax.jit
@@ -142,7 +143,7 @@ def _quantize_and_measure(weight: jax.Array) -> tuple[Quantized, jax.Array]:
     return quantized, jnp.where(largest == 0, 0.0, error / jnp.linalg.norm(wide / largest))
 
 
-def _plan_bf16(source: Path, pairs: Mapping[str, Pair], options: Options) -> Plan:
+def _plan_bf16(source: Path, pairs: Mapping[str, Pair], options: Options) -> Conversion:
     if options != Options():
         raise ValueError("--skip, --include and --skip-ragged go with --to fp8, not with --to bf16")
     scales = {name: pair.scales for name, pair in pairs.items() if pair.scales is not None}
@@ -160,7 +161,7 @@ def _plan_bf16(source: Path, pairs: Mapping[str, Pair], options: Options) -> Pla
 
     summary = f"{len(scales)} weights in bf16, and {len(tensors) - len(scales)} tensors unchanged."
     note = f" {len(dropped)} scales of FP8 inputs are left out." if dropped else ""
-    return Plan(tensors, convert, summary + note)
+    return Conversion(tensors, convert, summary + note)
 
 
 def _widen(stored: Stored, scales: np.ndarray) -> tuple[np.ndarray, bool]:

@@ -71,7 +71,8 @@ def _rewrite(
 ) -> dict[str, Any]:
     """Replaces or removes whatever else speaks of quantization, at any depth.
 
-    `fp8_experts` is None if the names show no experts, and so cannot gainsay a readable format.
+    `fp8_experts` says whether the experts are FP8. It is None if no tensor is named like an expert.
+    A wide format that the config gives them is then kept, and any other becomes "fp8".
     """
     result: dict[str, Any] = {}
     for key, value in section.items():

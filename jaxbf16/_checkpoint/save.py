@@ -28,17 +28,32 @@ def save_checkpoint(
 ) -> None:
     """Writes tensors in the FP8 format of DeepSeek-V3 and Qwen3, bit for bit.
 
-    If this is interrupted, a checkpoint that was at `path` stays whole. Other files in the folder
-    are left alone. Of saves that overlap, the last to finish stays. If a tensor is sharded over
-    several processes, all of them must make this call, and process 0 writes.
+    The scales of a `Quantized` named `up.weight` are written as `up.weight_scale_inv`, in float32.
+    If a tensor is sharded over several processes, all of them must make this call, and process 0
+    writes. Otherwise call it from one process.
+
+    An interrupted save leaves the old checkpoint whole, so the disk needs room for both. The old
+    shards are removed afterwards, and other files, such as a tokenizer, are left alone. Of saves
+    that overlap, the last to finish stays. That needs a file system on which `flock` holds among
+    the machines that save. On any other, only saves to different files may overlap.
 
     Args:
-        path: A local folder, which gets several shards and an index if the model is large; or one
-            file whose name ends in `.safetensors`.
-        tensors: Arrays by name, and weights `[out, in]` as `Quantized` in `(128, 128)` blocks.
+        path: A local folder, or one file whose name ends in `.safetensors`. A folder gets shards of
+            up to 2 GB and an index if one file would be larger. The host holds one file at a time.
+        tensors: A flat mapping from names to arrays, and to weights `[out, in]` as `Quantized` in
+            `(128, 128)` blocks.
         config: The model's `config.json`, as a mapping or a path. It is written with a
-            `quantization_config` that fits `tensors`. By default, one that is there already is
-            brought up to date.
+            `quantization_config` that lists the unquantized layers, or with none if no weight is
+            FP8. Its earlier settings are kept while they are true of `tensors`. By default, a
+            `config.json` that is there already is brought up to date, if `path` is its folder or
+            that folder's `model.safetensors`.
+
+    Raises:
+        TypeError: `tensors` is nested, is being traced, or holds an FP8 array without scales.
+        ValueError: A path is a URL, a name is one that the format reserves for scales, or a weight
+            is not in 128x128 blocks. Or a weight is e5m2 and there is a config, which cannot
+            describe that.
+        OSError: The files could not be written.
     """
     path = local_path("save_checkpoint: path", path)
     _check_tensors(tensors)

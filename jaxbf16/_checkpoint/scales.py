@@ -24,6 +24,7 @@ class Pair(NamedTuple):
 
 
 def scale_names(weight: str) -> list[str]:
+    """The names that its scale can have. We write the first."""
     return [weight + suffix for suffix in SCALE_SUFFIXES]
 
 
@@ -45,6 +46,7 @@ def weight_of_scale(name: str) -> str | None:
 
 
 def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, Pair]:
+    """Joins each FP8 weight to its scale. A weight or a scale without its partner is an error."""
     scales = {name: _find_scale(x, tensors) for name, x in tensors.items() if x.dtype in FP8S}
     taken = {scale.name for scale in scales.values()}
     pairs = {name: Pair(x, scales.get(name)) for name, x in tensors.items() if name not in taken}
@@ -58,7 +60,7 @@ def pair_with_scales(tensors: Mapping[str, Stored]) -> dict[str, Pair]:
     return pairs
 
 
-def is_narrow(x: Stored) -> bool:
+def looks_quantized(x: Stored) -> bool:
     """Whether it could be a quantized weight: FP8, or integers, into which 4 bits are packed."""
     is_packed = jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize <= 4
     is_weight = "weight" in x.name.rpartition(".")[2]  # as are `qweight` and `weight_packed`
@@ -66,8 +68,8 @@ def is_narrow(x: Stored) -> bool:
 
 
 def find_integer_weight(tensors: Mapping[str, Stored]) -> Stored | None:
-    """The first that has a scale beside it."""
-    integers = (x for x in tensors.values() if is_narrow(x) and x.dtype not in FP8S)
+    """The first integer weight that has a scale beside it."""
+    integers = (x for x in tensors.values() if looks_quantized(x) and x.dtype not in FP8S)
     return next((x for x in integers if tensors.keys() & _beside(x.name, _MODULE_SCALES)), None)
 
 

@@ -102,7 +102,7 @@ def _is_sensitive(name: str) -> bool:
 
 
 def _is_unknown_model(names: Collection[str], config: Mapping[str, Any] | None) -> bool:
-    """Whether nothing is known of it, in which case only its user's own program can read it."""
+    """Whether it has no type and no known name, so that only its author's program can build it."""
     return "model_type" not in (config or {}) and not any(map(is_projection, names))
 
 

@@ -13,7 +13,7 @@ _WHOLE_NAME = "(?=[.]|$)"
 def list_wide_modules(
     stored: Collection[str], matrices: list[str], quantized: list[str], listed: list[str]
 ) -> list[str]:
-    """Those that the tensors show, with the entries `listed` earlier that are still true."""
+    """The modules that the tensors show to be wide, and the `listed` ones that still are."""
     # An entry covers all that is inside it, where renaming on loading may put FP8 weights.
     containers = _parents(map(_module, matrices))
     modules = {

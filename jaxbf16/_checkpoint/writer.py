@@ -80,7 +80,7 @@ def write_checkpoint(
 
 
 def list_shards(folder: Path) -> set[str]:
-    """Those of the present checkpoint, and any that an earlier one left behind.
+    """The present checkpoint's shards, and any that an earlier one left behind.
 
     An index may reach into a subfolder, but what lies there may be another model.
     """
@@ -92,7 +92,7 @@ def list_shards(folder: Path) -> set[str]:
 
 
 def _present_config(path: Path) -> dict[str, Any] | None:
-    # One shard cannot speak for the model.
+    """The config to bring up to date. There is none for one shard, which is not the whole model."""
     file = None if SHARD.fullmatch(path.name) else find_config(path)
     return read_json(file) if file else None
 
