@@ -22,9 +22,11 @@ Tree = TypeVar("Tree")
 
 
 def psum(x: Tree, axis_name: AxisName) -> Tree:
-    """`lax.psum` of a pytree, in which bf16 and f16 leaves are added in float32 and rounded once.
+    """Sums a pytree across devices, as `lax.psum` does, but adds bf16 and f16 in float32.
 
-    That sends no more bytes, and holds for the gradient too.
+    Such a leaf travels in its own dtype and is rounded once, in its gradient too. That takes an
+    all-to-all and an all-gather, which send as many bytes as a ring all-reduce. Other dtypes go to
+    `lax.psum`, and so does bf16 if `config.allow_bf16_reduced_precision_reduction` is on.
 
     Args:
         x: A pytree of arrays.
@@ -32,19 +34,37 @@ def psum(x: Tree, axis_name: AxisName) -> Tree:
 
     Returns:
         The sum on every device, with the shapes and dtypes of `x`.
+
+    Raises:
+        TypeError: `x` holds a `Quantized` or a `Prequantized`.
+        ValueError: Nothing maps `axis_name`, or an array on a mesh has a symbolic size.
+
+    Example:
+        ```python
+        mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+
+        @jax.jit
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P())
+        def total(x):
+            return jaxbf16.psum(x, "data")
+
+        total(jnp.ones((mesh.size, 256), jnp.bfloat16))  # bf16 [1, 256]
+        ```
     """
     return _sum("psum", x, axis_name, lax.psum)
 
 
 def pmean(x: Tree, axis_name: AxisName) -> Tree:
-    """`psum` divided by the number of devices, before it is rounded.
+    """Averages a pytree across devices, as `lax.pmean` does, but adds bf16 and f16 in float32.
+
+    This is `psum`, divided by the number of devices before it is rounded. It has the same errors.
 
     Args:
         x: A pytree of arrays.
         axis_name: An axis of an enclosing `shard_map`, `pmap` or `vmap`, or a tuple of them.
 
     Returns:
-        The mean on every device, with the shapes and dtypes of `x`.
+        The mean on every device, with the shapes of `x`. Floats keep their dtypes.
     """
     return _sum("pmean", x, axis_name, lax.pmean)
 
@@ -52,7 +72,10 @@ def pmean(x: Tree, axis_name: AxisName) -> Tree:
 def psum_scatter(
     x: Tree, axis_name: AxisName, *, scatter_dimension: int = 0, tiled: bool = False
 ) -> Tree:
-    """`lax.psum_scatter`, as safe as `psum`: each device gets one piece of the sum.
+    """Gives each device one piece of a sum across devices, as `lax.psum_scatter` does.
+
+    As in `psum`, bf16 and f16 leaves travel in their own dtype, are added in float32, and are
+    rounded once. That takes one all-to-all.
 
     Args:
         x: A pytree of arrays.
@@ -63,6 +86,10 @@ def psum_scatter(
 
     Returns:
         This device's piece of each leaf, in that leaf's dtype.
+
+    Raises:
+        TypeError: `x` holds a `Quantized` or a `Prequantized`.
+        ValueError: Nothing maps `axis_name`, or the size of that axis does not fit n.
     """
     axes = as_axes(axis_name)
     count = device_count("psum_scatter", axes)
@@ -90,20 +117,43 @@ def psum_scatter(
 def all_gather(
     x: Tree, axis_name: AxisName, *, axis: int = 0, tiled: bool = False, to: sums.To = "varying"
 ) -> Tree:
-    """`lax.all_gather`, whose gradient is as safe as `psum`.
+    """Joins the devices' parts of a pytree, as `lax.all_gather` does, and takes FP8 weights too.
 
-    A `Quantized` or `Prequantized` travels as FP8 with its scales. Its shards must hold whole
-    blocks along `axis`, and without `tiled`, `axis` must come before its last two.
+    A `Quantized` or a `Prequantized` travels as FP8 with its scales, at about half of bf16's bytes.
+    A `Prequantized` for `dgrad="bf16"` also travels in bf16, because the input's gradient needs
+    that. Gradients in bf16 and f16 are added in float32, as in `psum_scatter`.
 
     Args:
-        x: A pytree of arrays and quantized arrays.
+        x: A pytree of arrays, `Quantized`s and `Prequantized`s.
         axis_name: One mapped axis or a tuple of them, with n devices in all.
         axis: Where the devices' parts are joined.
-        tiled: If true, `axis` grows n times. Otherwise it is a new axis of size n.
-        to: Whether the result is typed as "varying" over `axis_name` or as "invarying".
+        tiled: If true, `axis` grows n times. Otherwise it is a new axis of size n, which in a
+            quantized leaf must come before the last two.
+        to: Whether the result is typed as `"varying"` over `axis_name`, with a sum for its
+            gradient, or as `"invarying"`, with a slice. Without `check_vma`, this follows your
+            JAX's `lax.all_gather`: from JAX 0.12 on, the gradient is a sum for both.
 
     Returns:
         Every device's part of each leaf, in that leaf's type and dtype.
+
+    Raises:
+        ValueError: Nothing maps `axis_name`, or the shards of a quantized leaf cut its blocks along
+            `axis`. Each device has quantized its shard alone, so those blocks would not line up.
+            Gather the array before quantizing it, or leave that axis to `jit`.
+
+    Example:
+        ```python
+        mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+
+        @jax.jit
+        @jax.shard_map(mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+        def fully_sharded(x, w):
+            w = jaxbf16.all_gather(jaxbf16.prequantize(w), "data", tiled=True)
+            return jaxbf16.matmul(x, w)
+
+        width = 128 * mesh.size
+        fully_sharded(jnp.ones((width, width), jnp.bfloat16), jnp.ones((width, 256)))
+        ```
     """
     axes = as_axes(axis_name)
     count = device_count("all_gather", axes)

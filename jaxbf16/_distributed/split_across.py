@@ -12,16 +12,25 @@ from jaxbf16._sharding.specs import AxisName, as_axes, tracks_variance, varying_
 
 
 def split_across(x: Splittable, axis_name: AxisName) -> Splittable:
-    """`split` by this device's index along `axis_name`, inside `shard_map` or `pmap`.
+    """Gives this device's part of the last axis, inside `shard_map` or `pmap`.
 
-    Where `shard_map` knows `x` to be replicated, the gradient is one all-gather.
+    This is `split`, with the device's index along `axis_name` for its rank. It has a slice's
+    derivatives, forward and reverse. Where `shard_map` knows `x` to be replicated, the gradient is
+    one all-gather.
+
+    Prefer it to `in_specs` for dividing a `Quantized`. It checks that no block is cut, which the
+    shapes of the shards do not always show: 400 columns in two shards look like two whole arrays
+    of 200.
 
     Args:
         x: `[..., C]`: an array, or a `Quantized` whose parts hold whole blocks.
-        axis_name: One mapped axis or a tuple of them, with n devices in all. n must divide C.
+        axis_name: One mapped axis or a tuple of them, with n devices in all.
 
     Returns:
         `[..., C // n]`, of x's type and dtype.
+
+    Raises:
+        ValueError: Nothing maps `axis_name`, n does not divide C, or the parts would cut blocks.
     """
     axes = as_axes(axis_name)
     count = device_count("split_across", axes)

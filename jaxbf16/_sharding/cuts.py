@@ -34,7 +34,7 @@ class Cut:
 
     @functools.cached_property
     def width(self) -> int:
-        """That of a window. A shard that always lies within one block is its own."""
+        """The width of a window. If no shard crosses the edge of a block, none is padded."""
         end = int((self._starts % BLOCK).max()) + self.length
         return self.length if end <= BLOCK else end + -end % WIDTH_MULTIPLE
 
@@ -43,16 +43,16 @@ class Cut:
         return self._start() % BLOCK if self.width > self.length else 0
 
     def own_blocks(self) -> jax.Array:
-        """Those of this device's window, which may end in zeros that lie in another's block."""
+        """The indices of the blocks in this device's window. The last may hold only its padding."""
         return self._start() // BLOCK + self._steps
 
     def gather(self, of_blocks: jax.Array, axis: int) -> jax.Array:
-        """An entry for each block of each device's window, along axis 0."""
+        """Gathers an entry for each block of each device's window, along axis 0."""
         return lax.all_gather(jnp.moveaxis(of_blocks, axis, 0), self.axes, tiled=True)
 
     @property
     def gathered_blocks(self) -> np.ndarray:
-        """Which block each of those entries is for."""
+        """Which block each entry from `gather` is for."""
         return np.minimum(np.add.outer(self._starts // BLOCK, self._steps).ravel(), self.blocks - 1)
 
     def _start(self) -> jax.Array:
@@ -68,9 +68,10 @@ class Cut:
 
 
 class Cuts(dict[int, Cut]):
-    """Those of an array, by its axes, which count from the end."""
+    """The cuts of an array, by its axes, which count from the end."""
 
     def within(self, block: Block) -> "Cuts":
+        """The cuts along which a block of that shape has more than one element."""
         return Cuts((axis, cut) for axis, cut in self.items() if block[axis] > 1)
 
     def pad(self, shard: jax.Array) -> jax.Array:
@@ -87,7 +88,7 @@ class Cuts(dict[int, Cut]):
         return window
 
     def own(self, scales: jax.Array) -> jax.Array:
-        """Those of this device's window."""
+        """Picks the scales of this device's window from those of the whole array."""
         for axis, cut in self.items():
             scales = jnp.take(scales, cut.own_blocks(), axis, mode="clip")
         return scales

@@ -45,8 +45,8 @@ def _lower(
         with set_xla_metadata(latency_metadata=nanoseconds):
             return plain(*operands)
 
-    # The partitioner drops the attributes of all that it inlines. So it must leave this call, whose
-    # own attribute it drops in turn, which lets a later pass inline it.
+    # The partitioner drops the attributes of all that it inlines, so the kernel is wrapped in a
+    # call that it may not inline. It drops that mark too, and so a later pass inlines the call.
     def shielded(*operands: jax.Array) -> Sequence[jax.Array]:
         return set_xla_metadata(jax.jit(annotated)(*operands), inlineable="false")
 

@@ -16,7 +16,7 @@ from jaxbf16._core.quantized import BLOCK, whole_block_counts
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import HloSharding, IrValue, LoweringContext, ModuleContext
 from jaxbf16._sharding import sums
-from jaxbf16._sharding.decode import decode, is_named
+from jaxbf16._sharding.from_hlo import is_named, mesh_and_specs
 from jaxbf16._sharding.plan import Plan, Planner, Refusal, Signature, Tensor
 from jaxbf16._sharding.specs import NO_MESH, as_partition_spec, mesh_of_types, shard_count
 
@@ -76,7 +76,7 @@ def lower_sharded(
         of_operands: Sequence[HloSharding], of_results: Sequence[HloSharding]
     ) -> tuple[Any, ...]:
         ndims = [aval.ndim for aval in (*avals_in, *avals_out)]
-        mesh, specs = decode(
+        mesh, specs = mesh_and_specs(
             [*of_operands, *of_results], ndims, known, devices, may_invent=whole is None
         )
         plan = Planner(signature, avals_in, avals_out, mesh).plan(
@@ -123,6 +123,7 @@ def _without_manual_axes(context: mlir.SPMDAxisContext) -> AbstractMesh:
 
 
 def _factors(prefix: str, tensors: Sequence[Tensor]) -> list[list[str]]:
+    """Shardy's name for each axis. One without a label gets a name that no other axis has."""
     return [
         [label or f"{prefix}{i}_{axis}" for axis, label in enumerate(tensor.labels)]
         for i, tensor in enumerate(tensors)

@@ -58,6 +58,8 @@ class Signature(NamedTuple):
 
 
 class Tensor(NamedTuple):
+    """An operand or a result. `labels` are the `declared` ones, with None on axes of size 1."""
+
     declared: Labels
     labels: Labels
     shape: tuple[int, ...]
@@ -77,7 +79,7 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-Proposal = tuple[Tensor, Spec]
+Proposal = tuple[Tensor, Spec]  # An array, and the sharding that XLA proposes for it.
 
 
 class Refusal(NamedTuple):
@@ -96,13 +98,21 @@ class Refusal(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The shardings at which each device runs the op. Results are then summed over `reduced`."""
+    """The shardings at which each device runs the op, and how the devices' parts are added.
+
+    Attributes:
+        reduced: The mesh axes that the results are summed over.
+        scattered: The part of `reduced` that each axis of the result is scattered over.
+        sums: If the signature has `stationary`, a plan with those two for each result.
+        cuts: The labels whose shards cut blocks.
+        refusals: The axes that are gathered or much padded, for which the user gets a warning.
+    """
 
     operands: list[Spec]
     results: list[Spec]
     reduced: MeshAxes = ()
-    scattered: Spec = ()  # The part of `reduced` that each axis of the result is scattered over.
-    sums: "Sequence[Plan]" = ()  # Those two for each result, if the signature has `stationary`.
+    scattered: Spec = ()
+    sums: "Sequence[Plan]" = ()
     cuts: Mapping[str | None, Cut] = MappingProxyType({})
     refusals: Sequence[Refusal] = ()
 
@@ -185,6 +195,7 @@ class Planner:
     def _settled(
         self, of_operands: list[Proposal], of_results: list[Proposal], always_scatter: bool
     ) -> Plan:
+        """Gives out the mesh axes. A GEMM serves its contraction first, and then its result."""
         results = [spec for _, spec in of_results]
         if self.signature.sums_itself:
             plan = self._largest_first(of_operands, of_results)
@@ -211,7 +222,10 @@ class Planner:
         return self._scatter(plan, reduced, results[0], always_scatter)
 
     def _refusals(self, proposed: Sequence[Proposal]) -> Iterator[Refusal]:
-        """An axis that is never sharded counts only if devices then repeat each other's work."""
+        """The proposed shardings that the plan gathers or pads much.
+
+        An axis without a label is listed only if devices then repeat each other's work.
+        """
         for tensor, spec in proposed:
             for axis, (label, axes) in enumerate(zip(tensor.labels, spec, strict=True)):
                 if self._is_scales(tensor) or tensor.shape[axis] == 1:
@@ -226,6 +240,7 @@ class Planner:
                     yield Refusal(tensor.shape, axis, cut.axes, BLOCK, cut.width)
 
     def _largest_first(self, operands: Sequence[Proposal], results: Sequence[Proposal]) -> Plan:
+        """Gives mesh axes to the `stationary` label first, and then to the largest operands."""
         proposed = [*sorted(operands, key=lambda p: -math.prod(p[0].shape)), *results]
         claims = [pair for t, spec in proposed for pair in zip(t.labels, spec, strict=True)]
         for label, axes in sorted(claims, key=lambda claim: claim[0] != self.signature.stationary):
@@ -242,6 +257,7 @@ class Planner:
         return plan._replace(results=[own.results[0] for own in sums], sums=sums)
 
     def _scatter(self, plan: Plan, reduced: MeshAxes, wanted: Spec, always: bool) -> Plan:
+        """Adds the sum of the only result to `plan`, and shards the addends like that sum."""
         [result] = self.results
         total = self._sum(result, reduced, wanted, always)
         by_label = dict(zip(result.labels, total.results[0], strict=True)) | {None: ()}
@@ -290,12 +306,13 @@ class Planner:
         return count == 1 or (divides and label not in self._whole)
 
     def _lengths(self, label: str) -> set[int]:
-        """Those of the values along it, which differ between the terms of a sum."""
+        """The lengths of the values along a label, which differ between the terms of a sum."""
         in_fp8 = [tensor for tensor in self.operands if tensor.dtype.itemsize == 1]
         pairs = (pair for t in in_fp8 for pair in zip(t.labels, t.shape, strict=True))
         return {self.sizes[label], *(size for own, size in pairs if own == label)}
 
     def _unit(self, label: str) -> int:
+        """What the length of a shard along that label must be a multiple of."""
         may_cut = label in self.signature.may_cut and len(self._lengths(label)) == 1
         may_cut &= not self.signature.batch_invariant
         return BLOCK if label in self.signature.blocked and not may_cut else 1
@@ -308,6 +325,7 @@ class Planner:
         return Cut(axes, count, size // count) if size % (BLOCK * count) else None
 
     def _take(self, label: str | None, axes: MeshAxes) -> None:
+        """Shards the label over each of those mesh axes that is still free, and that fits it."""
         if not label:
             return
         for axis in axes:

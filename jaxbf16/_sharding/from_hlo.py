@@ -10,16 +10,17 @@ from jaxbf16._runtime.compat import HloSharding
 from jaxbf16._sharding.specs import MeshAxes, Spec, shard_count
 
 
-def decode(
+def mesh_and_specs(
     shardings: Sequence[HloSharding],
     ndims: Sequence[int],
     known: AbstractMesh,
     devices: int,
     may_invent: bool,
 ) -> tuple[AbstractMesh, list[Spec]]:
-    """Uses the `known` mesh if it can express the shardings, and else one of prime axes.
+    """A mesh that can express the shardings, the `known` one if possible, and their specs on it.
 
-    A program need not show its mesh while it is traced, and it may have several.
+    A program need not show its mesh while it is traced, and it may have several. So with
+    `may_invent`, meshes whose axes are the prime factors of `devices` are tried too.
     """
     candidates = [known] if known.size == devices else []
     for sizes in _factorings(devices) if may_invent else ():
