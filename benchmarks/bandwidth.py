@@ -7,16 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from case import (
-    COLUMN,
-    ROW,
-    TILE,
-    Case,
-    Sizes,
-    jitted,
-    label,
-    normal,
-)
+from case import COLUMN, ROW, TILE, Case, Sizes, jitted, label, normal
 from corrected_adamw import corrected_adamw
 from timer import Contender
 

@@ -105,7 +105,7 @@ def make_mesh(devices: str) -> Mesh:
 
 @contextlib.contextmanager
 def cpu_clock() -> Iterator[Callable[[float], float]]:
-    """Gives the CPU time that had been spent inside by a time of day, which is what XLA records."""
+    """Gives a function from a time of day, as XLA records it, to the CPU seconds spent by then."""
     samples, done = [(time.time(), time.process_time())], threading.Event()
 
     def sample() -> None:

@@ -25,7 +25,7 @@ RAGGED_DOT_FLAGS: dict[str, Any] = {"xla_gpu_experimental_use_ragged_dot_grouped
 
 
 def drawn_sizes(seed: int, groups: int, mean: int) -> jax.Array:
-    """Within SPREAD of the mean, in pairs that keep their sum."""
+    """Group sizes within SPREAD of the mean, which add up to `groups * mean`."""
     random = np.random.default_rng(seed)
     changes = (random.uniform(-SPREAD, SPREAD, groups // 2) * mean).round().astype(np.int32)
     return jnp.asarray(mean + random.permutation(np.concatenate([changes, -changes])))

@@ -5,15 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
-from case import (
-    LONG_TURN,
-    Case,
-    Sizes,
-    forward_and_backward,
-    input_sets,
-    jitted,
-    label,
-)
+from case import LONG_TURN, Case, Sizes, forward_and_backward, input_sets, jitted, label
 
 import jaxbf16
 from jaxbf16 import Recipe

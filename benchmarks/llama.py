@@ -42,7 +42,7 @@ def random_params(width: int, hidden: int, seed: int = 0, keys: int | None = Non
 
 
 def inputs(sizes: Sizes, blocks: int = 1) -> tuple[list[Params], Array, Array, int]:
-    """The blocks' parameters, x, a like dy, and the FLOPs of both passes without attention."""
+    """The blocks' parameters, x, dy, and the FLOPs of both passes without attention."""
     length, hidden, width = sizes(4096, 14336, 4096)
     width = max(width, HEAD_DIM)
     params = [random_params(width, hidden, seed) for seed in range(blocks)]
@@ -85,10 +85,13 @@ def in_fp8(recipe: jaxbf16.Recipe) -> Callable[[Params, Array], Array]:
     return functools.partial(block, linear=linear, swiglu=swiglu)
 
 
+def to_bf16(tree: Any) -> Any:
+    """Casts all but the norms' gains."""
+    return jax.tree.map(lambda a: a.astype(jnp.bfloat16) if a.ndim > 1 else a, tree)
+
+
 def by_hand_in_bf16(params: Params, x: Array) -> Array:
-    params, narrow = jax.tree.map(
-        lambda a: a.astype(jnp.bfloat16) if a.ndim > 1 else a, (params, x)
-    )
+    params, narrow = to_bf16((params, x))
     return block(params, narrow).astype(x.dtype)
 
 

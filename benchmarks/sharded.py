@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import llama
 import steps
 from case import LONG_TURN, Case, Sizes, jitted, label, normal
@@ -74,8 +73,7 @@ def blocks_on(mesh: Mesh) -> dict[str, Model]:
     )
 
     def block(params: llama.Params, x: Array, **layers: Any) -> Array:
-        narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16) if w.ndim > 1 else w, params)
-        y = llama.block(narrow, x, attention=attention, **layers)
+        y = llama.block(llama.to_bf16(params), x, attention=attention, **layers)
         return lax.with_sharding_constraint(y, NamedSharding(mesh, P("shards")))
 
     return {

@@ -17,32 +17,33 @@ BLOCKS, MICROBATCHES = 4, 8
 
 Model = Callable[[Any, jax.Array], jax.Array]  # Of parameters and x.
 
-WAYS: dict[str, Callable[[llama.Params, jax.Array], jax.Array]] = {
+WAYS: dict[str, Model] = {
     "bf16": llama.by_hand_in_bf16,
     "FP8": llama.in_fp8(Recipe()),
     'wgrad="tile"': llama.in_fp8(Recipe(wgrad="tile")),
 }
 
 
-def block(sizes: Sizes) -> Iterator[Case]:
-    [params], x, dy, flops = llama.inputs(sizes)
-    ways = WAYS | {"FP8 without swiglu": functools.partial(llama.block, linear=matmul)}
+def both_passes(
+    ways: dict[str, Model], params: Any, x: jax.Array, dy: jax.Array, flops: int
+) -> Case:
     contenders = [
         jitted(name, functools.partial(forward_and_backward, fn), [(params, x, dy)], flops)
         for name, fn in ways.items()
     ]
-    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+    return Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+
+
+def block(sizes: Sizes) -> Iterator[Case]:
+    [params], x, dy, flops = llama.inputs(sizes)
+    ways = WAYS | {"FP8 without swiglu": functools.partial(llama.block, linear=matmul)}
+    yield both_passes(ways, params, x, dy, flops)
 
 
 def block_with_bf16_weights(sizes: Sizes) -> Iterator[Case]:
     [params], x, dy, flops = llama.inputs(sizes)
-    narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16) if w.ndim > 1 else w, params)
     ways = WAYS | {"autocast": autocast(llama.by_hand_in_bf16, fp8=Recipe())}
-    contenders = [
-        jitted(name, functools.partial(forward_and_backward, fn), [(narrow, x, dy)], flops)
-        for name, fn in ways.items()
-    ]
-    yield Case(f"Llama block, {label(x.shape)}", "TFLOP/s", contenders, LONG_TURN)
+    yield both_passes(ways, llama.to_bf16(params), x, dy, flops)
 
 
 def microbatches(sizes: Sizes) -> Iterator[Case]:
@@ -54,7 +55,7 @@ def microbatches(sizes: Sizes) -> Iterator[Case]:
         return (block(params, part[0]) * part[1]).sum(dtype=jnp.float32)
 
     def in_bf16(params: llama.Params, batch: list[jax.Array]) -> Any:
-        narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16) if w.ndim > 1 else w, params)
+        narrow = llama.to_bf16(params)
 
         def add(total: llama.Params, part: list[jax.Array]) -> Any:
             value, gradients = jax.value_and_grad(loss, 1)(llama.block, narrow, part)
@@ -64,7 +65,7 @@ def microbatches(sizes: Sizes) -> Iterator[Case]:
         total, values = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
         return values.mean(), optax.tree.scale(1 / MICROBATCHES, total)
 
-    blocks = {name: WAYS[name] for name in list(WAYS)[1:]}
+    blocks = {name: block for name, block in WAYS.items() if name != "bf16"}
     blocks["autocast"] = autocast(llama.by_hand_in_bf16, fp8=Recipe())
     ways: dict[str, Callable[..., Any]] = {"bf16": in_bf16}
     for name, block in blocks.items():

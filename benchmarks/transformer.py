@@ -38,7 +38,7 @@ ARCHITECTURES = {
 
 
 class Parts(NamedTuple):
-    """What a model is built from. The defaults are plain JAX."""
+    """What a model is built from: `PLAIN` JAX, or `OURS`."""
 
     linear: Callable[[Array, Array], Array]
     swiglu: Callable[..., Array]

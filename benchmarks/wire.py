@@ -135,9 +135,13 @@ def report_llama() -> None:
     print(tabulate(rows, headers, "github", floatfmt=("", ".0f", ".0f", ".2f")))
 
 
-if __name__ == "__main__":
+def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     report_llama()
     print()
     report_experts()
+
+
+if __name__ == "__main__":
+    main()
