@@ -53,7 +53,7 @@ SETTINGS = {
     "head+adamw": FP8._replace(head=Recipe()),
 }
 TOLERANCE = 0.0025  # Of bf16's held-out loss.
-WINDOWS = 40  # A curve is a running mean, over a window of which the run holds so many.
+WINDOWS = 40  # A curve is a running mean, over 1 / WINDOWS of the steps.
 
 
 def compare(runs: Mapping[str, Sequence[Run]]) -> str:
@@ -64,16 +64,16 @@ def compare(runs: Mapping[str, Sequence[Run]]) -> str:
         "within bf16's spread": np.ptp(baseline) / baseline[0],
     }
 
-    def cells(own: Sequence[Run]) -> list[str]:
-        losses, theirs = np.array([run.held_out_loss for run in own]), baseline[: len(own)]
-        gaps = (losses - theirs) / theirs.mean()
+    def cells(seeds: Sequence[Run]) -> list[str]:
+        losses, same_seeds = np.array([run.held_out_loss for run in seeds]), baseline[: len(seeds)]
+        gaps = (losses - same_seeds) / same_seeds.mean()
         error = f" ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.2%}" if len(gaps) > 1 else ""
-        in_bf16 = np.array([run.loss_in_bf16 for run in own], float)
+        in_bf16 = np.array([run.loss_in_bf16 for run in seeds], float)
         verdicts = ["yes" if abs(gaps.mean()) <= bound else "no" for bound in bounds.values()]
-        of_evaluation = (losses - in_bf16).mean() / theirs.mean()
+        of_evaluation = (losses - in_bf16).mean() / same_seeds.mean()
         return [_listed(losses), f"{gaps.mean():+.2%}{error}", f"{of_evaluation:+.2%}", *verdicts]
 
-    rows = [[name, *cells(own)] for name, own in runs.items() if name != "bf16"]
+    rows = [[name, *cells(seeds)] for name, seeds in runs.items() if name != "bf16"]
     headers = ["setting", "held-out loss", "over bf16", "from evaluating in FP8", *bounds]
     return tabulate([["bf16", _listed(baseline)], *rows], headers, disable_numparse=True)
 

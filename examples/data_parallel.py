@@ -47,13 +47,19 @@ def loss_of(params: Params, x: Array, target: Array) -> Array:
 def train(coordinator: str, processes: int, rank: int, steps: int) -> str:
     """Runs one replica, and returns a digest of its parameters after every step."""
     jax.config.update("jax_platforms", "cpu")
-    jax.distributed.initialize(coordinator, processes, rank, cluster_detection_method="deactivate")
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,  # The default listens on every interface.
+    )
     mesh = jax.make_mesh((jax.device_count(),), ("data",))
     optimizer = jaxbf16.with_master_weights(
         optax.chain(jaxbf16.clip_by_global_norm(1.0), optax.adam(3e-3))
     )
 
-    # Unchecked, gradients stay local until we average them: in bf16 on the wire, in float32 sums.
+    # Without `check_vma`, gradients stay local until `pmean`, which sends bf16 and adds float32.
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P()), out_specs=P(), check_vma=False)
     def update(params: Params, state: optax.OptState, step: Array) -> object:

@@ -27,7 +27,7 @@ class Layers(NamedTuple):
     """How the blocks multiply. `swiglu` and `moe` take the arguments of jaxbf16's.
 
     Attributes:
-        prepare: What is done to each of their weights once for all microbatches.
+        prepare: Is applied to each of the blocks' weights once, before all the microbatches.
         head: The recipe of the head, which is in bf16 without one.
     """
 
@@ -62,7 +62,6 @@ class Model:
                 f"--width must be a multiple of the head size, {self.head_dim} on this device, "
                 f"but is {self.width}"
             )
-
         if self.experts and self.experts < _FEWEST_CHOSEN:
             raise ValueError(f"--experts must be {_FEWEST_CHOSEN} or more, but is {self.experts}")
 

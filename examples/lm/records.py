@@ -10,7 +10,10 @@ from lm.training import Run
 
 
 class Records:
-    """A folder with a JSON file for each run. A run's `health` is not kept."""
+    """A folder with a JSON file for each run. A run's `health` is not kept.
+
+    A run that diverged is kept too: Python's `json` writes and reads NaN and Infinity.
+    """
 
     def __init__(self, folder: Path, conditions: Mapping[str, Any]) -> None:
         """Refuses a folder whose runs had other `conditions`, for they could not be compared."""

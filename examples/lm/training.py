@@ -40,7 +40,7 @@ class Run:
     held_out_loss: float
     tokens_per_second: float
     health: jaxbf16.Health | None = None
-    # That of the same weights with bf16 products, which leaves out the forward pass's FP8 error.
+    # The held-out loss with bf16 products, which leaves out the forward pass's FP8 error.
     loss_in_bf16: float | None = None
 
 
@@ -149,9 +149,14 @@ def train(
         bar.set_postfix_str(f"loss {float(losses[-1]):.3f}, {speed:,.0f} tokens/s")
 
     evaluate = functools.partial(held_out_loss, params, model, batches)
-    course = over_steps(healths) if monitor else None
-    wide = evaluate(BF16_LAYERS) if evaluate_in_bf16 else None
-    return Run(name, [float(loss) for loss in losses], evaluate(layers), speed, course, wide)
+    return Run(
+        name,
+        losses=[float(loss) for loss in losses],
+        held_out_loss=evaluate(layers),
+        tokens_per_second=speed,
+        health=over_steps(healths) if monitor else None,
+        loss_in_bf16=evaluate(BF16_LAYERS) if evaluate_in_bf16 else None,
+    )
 
 
 def held_out_loss(params: Params, model: Model, batches: Batches, layers: Layers) -> float:

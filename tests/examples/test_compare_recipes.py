@@ -89,6 +89,31 @@ def test_an_interrupted_comparison_goes_on_from_the_kept_runs(command, trained, 
     assert losses == ["2.0100", "2.0200", "2.0400", "2.0500"]
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in subtract")
+@pytest.mark.parametrize("loss", ["nan", "inf"])
+def test_a_diverged_run_is_kept_and_reported_alike(command, monkeypatch, capsys, loss):
+    def train(name, *_, **__):
+        last = float(loss) if "FP8" in name else 2.0
+        return Run(name, [3.0, last], last, 1.0, loss_in_bf16=last)
+
+    monkeypatch.setattr(compare_recipes, "train", train)
+    compare_recipes.main([*command, "--seeds=2"])
+    first = capsys.readouterr().out
+    assert re.search(rf"^FP8 +{loss}, {loss} .* no +no$", first, re.MULTILINE)
+    monkeypatch.setattr(compare_recipes, "train", lambda *_, **__: pytest.fail("trained again"))
+    compare_recipes.main([*command, "--seeds=2"])
+    assert capsys.readouterr().out == first
+
+
+def test_a_tilde_that_the_shell_left_means_the_home_folder(tmp_path, command, trained, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        compare_recipes.main([*command, "--keep=~/runs"])
+    assert (tmp_path / "home" / "runs" / "bf16, seed 0.json").exists()
+    assert not (tmp_path / "~").exists()
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [

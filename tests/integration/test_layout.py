@@ -7,7 +7,7 @@ import pytest
 
 import jaxbf16
 
-# From the bottom up, as in docs/architecture.md.
+# From the bottom up, as in docs/internals/architecture.md.
 LEVELS = [
     "_runtime",
     "_core",
