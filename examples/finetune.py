@@ -2,6 +2,12 @@
 
 The model goes to --out, where generate.py and Transformers can load it. Ctrl-C saves the run, and
 the same command resumes it. After a crash it resumes from the last save, with the same result.
+A finished run is never written again.
+
+It takes the dense models that generate.py does, and trains on one device. The end of the text is
+held out, and its loss is reported as the run goes. Text files can be in UTF-8, in Windows-1252, or
+in UTF-16 with a byte order mark. A named file that is none of these is an error. In a folder, such
+files and hidden ones are skipped and counted.
 
     python examples/finetune.py
     python examples/finetune.py Qwen/Qwen3-1.7B --text notes/ --lora 16 --out my-model
@@ -32,7 +38,11 @@ from tqdm import tqdm
 
 import jaxbf16
 
-EVALUATIONS = 5
+EVALUATIONS = 5  # How often a run reports its held-out loss.
+MINIMUMS = {
+    **dict.fromkeys(["steps", "batch", "seq_len", "microbatches"], 1),
+    **dict.fromkeys(["lora", "seed", "save_minutes"], 0),
+}
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -50,9 +60,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--seq-len", type=int, default=128 if on_cpu else 1024, help="the tokens in a sequence")
     add("--learning-rate", type=float, help="its peak; by default, 1e-4, or 1e-3 with --lora")
     add("--seed", type=int, default=0)
-    add(
-        "--save-minutes", type=float, default=10, help="between the saves that a crash resumes from"
-    )
+    add("--save-minutes", type=float, default=10, help="the time between saves of the run")
     add("--microbatches", type=int, default=1, help="take each batch in so many parts")
     add("--recompute", action="store_true", help="keep no activations inside a layer")
     add("--offload", action="store_true", help="keep AdamW's moments in the host's memory")
@@ -69,12 +77,14 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         arguments.learning_rate = 1e-3 if arguments.lora else 1e-4
     if arguments.precision is None:
         arguments.precision = "fp8" if arguments.lora or jaxbf16.capabilities().fp8_gemm else "bf16"
-    least = dict.fromkeys(["steps", "batch", "seq_len", "microbatches"], 1)
-    for name in (*least, "lora", "seed", "save_minutes"):
-        if not least.get(name, 0) <= getattr(arguments, name) < 2**31:
-            parser.error(
-                f"--{name.replace('_', '-')} must be from {least.get(name, 0)} to 2**31 - 1"
-            )
+    check_arguments(parser, arguments)
+    return arguments
+
+
+def check_arguments(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    for name, least in MINIMUMS.items():
+        if not least <= getattr(arguments, name) < 2**31:
+            parser.error(f"--{name.replace('_', '-')} must be from {least} to 2**31 - 1")
     if not 0 < arguments.learning_rate < math.inf:
         parser.error("--learning-rate must be a positive number")
     if arguments.batch % arguments.microbatches:
@@ -82,7 +92,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     out = arguments.out.expanduser().resolve()
     if not arguments.no_save and any(out.is_relative_to(p.resolve()) for p in arguments.text or []):
         parser.error(f"--out {arguments.out} is within --text, so its files would be trained on")
-    return arguments
 
 
 def train(

@@ -32,19 +32,19 @@ class RunFolder:
         self._states = ocp.CheckpointManager(path / "state", options=options)
 
     def is_finished(self) -> bool:
-        """Of the model's files, the one that readers look for is written last."""
+        """`save_checkpoint` writes this file last, so the model is whole once it exists."""
         return any(self.path.glob("model.safetensors*"))
 
     def is_blank(self) -> bool:
         return self._states.latest_step() is None and not self.is_finished()
 
     def save(self, step: int, trainer: Trainer) -> None:
-        """Does nothing if that step is saved."""
+        """Saves the trainer's state, unless that of this step is already saved."""
         state = jax.tree.leaves((trainer.groups, trainer.moments))
         self._states.save(step, args=ocp.args.StandardSave(state))
 
     def resume(self, trainer: Trainer) -> int:
-        """Gives the number of steps that were done."""
+        """Restores the last saved state into `trainer`, and gives the number of its steps."""
         if (step := self._states.latest_step()) is None:
             return 0
         arrays, structure = jax.tree.flatten((trainer.groups, trainer.moments))

@@ -23,12 +23,12 @@ class Sequences:
 
     def batch(self, step: int, size: int) -> Tokens:
         """Each pass over the text has its own order. No state is needed to resume."""
-        passes, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self.training))
+        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self.training))
         orders = {
-            own: np.random.default_rng([self.seed, own]).permutation(len(self.training))
-            for own in set(passes)
+            epoch: np.random.default_rng([self.seed, epoch]).permutation(len(self.training))
+            for epoch in set(epochs)
         }
-        return self.training[[orders[own][i] for own, i in zip(passes, places, strict=True)]]
+        return self.training[[orders[epoch][i] for epoch, i in zip(epochs, places, strict=True)]]
 
 
 def cut_sequences(text: str, tokenizer: Tokenizer, length: int, seed: int) -> Sequences:

@@ -17,7 +17,8 @@ from finetuning.lora import new_adapters, with_adapters
 from finetuning.sequences import Tokens
 
 WEIGHT_DECAY = 0.01
-# XLA overestimates accumulated gradients. On a full GPU it then recomputes arrays for no gain.
+# XLA overestimates the memory of accumulated gradients, and on a full GPU would recompute arrays
+# for no gain.
 NO_REMATERIALIZATION = {"xla_disable_hlo_passes": "rematerialization"}
 
 
@@ -41,8 +42,8 @@ class Settings:
 class Trainer:
     """Trains `groups`: the embedding, the layers and so on, or the layers' adapters.
 
-    Each group has its own `moments`. So with `offload`, those wait in the host's memory, and only
-    three groups' are ever on the device.
+    Each group has its own `moments`, and is updated by itself. So with `offload`, the moments can
+    wait in the host's memory, and the device holds those of at most three groups at a time.
     """
 
     def __init__(

@@ -13,7 +13,7 @@ from jaxbf16._autocast import needs
 from jaxbf16._autocast.findings import Findings
 from jaxbf16._autocast.interpreter import Interpreter
 from jaxbf16._autocast.parameters import describe, keyword_of_params
-from jaxbf16._autocast.rules import Precision, Rules, check_rules
+from jaxbf16._autocast.rules import Options, Rules, check_rules
 from jaxbf16._autocast.values import Value, as_declared
 from jaxbf16._core.checks import check_dtype
 from jaxbf16._core.dtypes import NARROW
@@ -64,7 +64,7 @@ def autocast(
     if fp8 is not None and not isinstance(fp8, Recipe):
         raise TypeError(f"autocast: fp8 must be a Recipe or None, got {fp8!r}")
     skips = as_predicate("autocast: skip", skip)
-    precision = Precision(narrow, fp8, check_rules(rules, narrow), default_skips=skips is None)
+    options = Options(narrow, fp8, check_rules(rules, narrow), default_skips=skips is None)
     if (fp8 or rules) and any(map(is_array, jax.tree.leaves(fn))):
         raise TypeError(
             f"autocast: with fp8 or rules, the weights must be fn's first argument, but this "
@@ -76,14 +76,14 @@ def autocast(
         call: Callable[..., Any] = fn
         if not args and (keyword := keyword_of_params(fn, kwargs)):
             args, call = (kwargs.pop(keyword),), lambda first, /, **k: fn(**{keyword: first}, **k)
-        params, parameters = describe(args[0], precision, skips) if args else (None, [])
+        params, parameters = describe(args[0], options, skips) if args else (None, [])
         if any(value.leaf and value.leaf.quantized for value in parameters):
             args = (params, *args[1:])
         if not is_supported(narrow):
             return call(*args, **kwargs)
-        interpreter = Interpreter(precision)
+        interpreter = Interpreter(options)
         result = _interpret(call, (args, kwargs), parameters, interpreter)
-        for message in Findings(frozenset(interpreter.found)).warnings(precision):
+        for message in Findings(frozenset(interpreter.found)).warnings(options):
             if message not in warned:
                 warned.add(message)
                 warnings.warn(f"jaxbf16: autocast: {message}", stacklevel=2)

@@ -8,8 +8,8 @@ from jax import ad_checkpoint, lax
 
 from jaxbf16._autocast import stored
 from jaxbf16._autocast.needs import Needs
-from jaxbf16._autocast.rules import Precision
-from jaxbf16._autocast.values import Value, as_declared, decoded, narrowed_like, widened
+from jaxbf16._autocast.rules import Options
+from jaxbf16._autocast.values import Value, Values, as_declared, decoded, narrowed_like, widened
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.gemm.weight import WeightGemm
@@ -18,14 +18,12 @@ from jaxbf16._runtime.compat import Eqn, Traced
 from jaxbf16._sharding.specs import as_axes, as_spec, shard_count
 from jaxbf16._tracing import primitives, rebinding
 
-Values = list[Value]
-
 
 class Runner(Protocol):
     """What the rule for a higher-order primitive needs of the interpreter."""
 
     @property
-    def precision(self) -> Precision: ...
+    def options(self) -> Options: ...
 
     def keeping_all(self) -> Self: ...
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
-from jaxbf16._autocast.calls import Runner, Values, inlined
+from jaxbf16._autocast.calls import Runner, inlined
 from jaxbf16._autocast.needs import Needs
-from jaxbf16._autocast.values import Facts, Value, as_declared
+from jaxbf16._autocast.values import Facts, Value, Values, as_declared
 from jaxbf16._runtime.compat import Eqn
 from jaxbf16._tracing import rebinding
 

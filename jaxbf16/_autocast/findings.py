@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxbf16._autocast.rules import Precision
+from jaxbf16._autocast.rules import Options
 
 
 class Kind(enum.Enum):
@@ -32,15 +32,15 @@ class Findings:
     def texts(self, kind: Kind) -> list[str]:
         return sorted(finding.text for finding in self.found if finding.kind is kind)
 
-    def warnings(self, precision: Precision) -> Iterator[str]:
+    def warnings(self, options: Options) -> Iterator[str]:
         yield from self.texts(Kind.WARNING)
-        for rule in precision.rules:
+        for rule in options.rules:
             if rule.pattern.pattern not in self.texts(Kind.RULE):
                 yield (
                     f"the rule {rule.pattern.pattern!r} decides no product: it is found in no "
                     "weight's path, or an earlier rule is. jaxbf16.explain lists the paths."
                 )
-        if precision.fp8 and not self.texts(Kind.FP8):
+        if options.fp8 and not self.texts(Kind.FP8):
             reasons = "; ".join(self.texts(Kind.NOT_FP8)) or "fn has no product"
             yield (
                 f"the fp8 recipe reaches no product ({reasons}). Pass the weights in fn's first "

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jaxbf16._autocast import fp8, notes
+from jaxbf16._autocast.decisions import Choice, Decision
 from jaxbf16._autocast.patterns import Gated, Shared, Use
-from jaxbf16._autocast.products import Choice, Decision, noted_weight
+from jaxbf16._autocast.products import noted_weight
 from jaxbf16._autocast.values import Value
 from jaxbf16._layers.dot_general import Contraction
 from jaxbf16._layers.matmuls import Matmuls
@@ -68,7 +69,7 @@ def _as_swiglu(gated: Gated, three: Sequence[_Member], x: Value, fused: Fused) -
         return False
     down, transposed = parts[-1], tuple(part.layer.transposed for part in parts)
     layer = Swiglu(down.layer.recipe, down.layer.output, transposed)
-    with notes.scopes_of(noted):
+    with notes.in_scopes(noted):
         [y] = layer(parts[0].regroup(x.to(three[0].decision.out_dtype)), *(p.w for p in parts))
     fused.eqns.extend([*(own.use.eqn for own in three), *gated.between])
     fused.results[gated.down.result] = Value(down.restore(y))
@@ -81,7 +82,7 @@ def _as_matmuls(members: Sequence[_Member], x: Value, fused: Fused) -> None:
     if len(counts := {len(part.layer.folds) for part in parts}) > 1:
         parts, noted = _contractions(members, max(counts))
     layer = Matmuls.of([part.layer for part in parts])
-    with notes.scopes_of(noted):
+    with notes.in_scopes(noted):
         results = layer(parts[0].regroup(x.to(choice.dtype)), *(part.w for part in parts))
     for own, part, y in zip(members, parts, results, strict=True):
         fused.eqns.append(own.use.eqn)
@@ -97,7 +98,7 @@ def _contractions(
         recipe = own.choice.recipe
         assert recipe
         w, note = noted_weight(own.use.eqn, own.weight, own.decision, recipe)
-        options = own.choice.dtype, own.decision.out_dtype, recipe, least_folds
-        parts.append(fp8.dense_product(own.use.eqn, 1 - own.use.side, w, *options))
+        side, dtypes = 1 - own.use.side, (own.choice.dtype, own.decision.out_dtype)
+        parts.append(fp8.dense_product(own.use.eqn, side, w, *dtypes, recipe, least_folds))
         noted.append(note)
     return parts, noted

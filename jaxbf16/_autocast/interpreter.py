@@ -11,20 +11,19 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxbf16._autocast import calls, custom_rules, fusion, loops, needs, opaque, patterns, policy
+from jaxbf16._autocast.decisions import Decision, decide
 from jaxbf16._autocast.findings import Finding, Findings
 from jaxbf16._autocast.marks import Marks
 from jaxbf16._autocast.needs import Need, Needs
-from jaxbf16._autocast.products import Decision, decide, product
-from jaxbf16._autocast.rules import Precision
-from jaxbf16._autocast.values import Facts, Value
+from jaxbf16._autocast.products import product
+from jaxbf16._autocast.rules import Options
+from jaxbf16._autocast.values import Facts, Value, Values
 from jaxbf16._core.dtypes import NARROW
 from jaxbf16._layers.layer import Layer
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
 from jaxbf16._tracing import primitives, rebinding
 from jaxbf16._tracing.primitives import variables
-
-Values = list[Value]
 
 # Each takes the interpreter, the equation, its operands and the needs of its results.
 HIGHER_ORDER: dict[str, Callable[["Interpreter", Eqn, Values, Needs], Values]] = {
@@ -52,7 +51,7 @@ class Interpreter:
     float32 values inside it.
     """
 
-    precision: Precision
+    options: Options
     recomputes: bool = True
     marks: Marks = dataclasses.field(default_factory=Marks)
     found: set[Finding] = dataclasses.field(default_factory=set, compare=False)
@@ -70,7 +69,7 @@ class Interpreter:
     def run(self, traced: Traced, values: Sequence[Value], of_results: Needs) -> Values:
         jaxpr = compat.opened(traced)
         uses = Counter(v for eqn in jaxpr.eqns for v in variables(eqn.invars))
-        order, shared = patterns.find(jaxpr) if self.precision.has_recipe else (jaxpr.eqns, {})
+        order, shared = patterns.find(jaxpr) if self.options.has_recipe else (jaxpr.eqns, {})
         scope = _Scope(needs.in_program(traced, of_results), uses, shared=shared)
         scope.write(jaxpr.constvars, list(map(Value, getattr(traced, "consts", ()))))
         scope.write(jaxpr.invars, values)
@@ -104,7 +103,7 @@ class Interpreter:
     def _fuse(self, shared: patterns.Shared, scope: "_Scope") -> None:
         def decided(eqn: Eqn, values: Sequence[Value]) -> Decision:
             need = scope.needs.get(eqn.outvars[0], Need.NONE) | self.marks.of_product(eqn)
-            return decide(eqn, values, need, self.precision, self.found)
+            return decide(eqn, values, need, self.options, self.found)
 
         eqns, results = fusion.run(shared, scope.read, decided)
         scope.fused.update(map(id, eqns))
@@ -113,7 +112,7 @@ class Interpreter:
     def _apply(self, eqn: Eqn, values: Values, of_results: Needs) -> Values:
         kind = compat.kind_of(eqn)
         if kind in COMPILED:
-            context = self.precision, self.recomputes, self.marks.inside(eqn), of_results
+            context = self.options, self.recomputes, self.marks.inside(eqn), of_results
             results, findings = rebinding.compiled_once(_with_findings, context, eqn, values)
             self.found.update(findings.found)
             return results
@@ -122,11 +121,11 @@ class Interpreter:
             return HIGHER_ORDER[kind](inner, eqn, values, of_results)
         if kind in primitives.PRODUCTS:
             need = of_results[0] | self.marks.of_product(eqn)
-            return [product(eqn, values, need, self.precision, self.found)]
+            return [product(eqn, values, need, self.options, self.found)]
         if isinstance(eqn.params.get("layer"), Layer):
-            return opaque.our_layer(eqn, values, self.precision, self.found)
+            return opaque.our_layer(eqn, values, self.options, self.found)
         if opaque.is_out_of_reach(eqn):
-            return opaque.out_of_reach(eqn, values, self.precision, self.found)
+            return opaque.out_of_reach(eqn, values, self.options, self.found)
         return policy.apply(eqn, values)
 
     def _recomputed(self, eqns: Sequence[Eqn], scope: "_Scope", kept: list[Atom]) -> Values:
@@ -167,10 +166,10 @@ class _Scope:
 
 
 def _with_findings(
-    context: tuple[Precision, bool, Marks, Needs], eqn: Eqn, values: Values
+    context: tuple[Options, bool, Marks, Needs], eqn: Eqn, values: Values
 ) -> tuple[Values, Findings]:
-    precision, recomputes, marks, of_results = context
-    own = Interpreter(precision, recomputes, marks)
+    options, recomputes, marks, of_results = context
+    own = Interpreter(options, recomputes, marks)
     results = HIGHER_ORDER[compat.kind_of(eqn)](own, eqn, values, of_results)
     return results, Findings(frozenset(own.found))
 

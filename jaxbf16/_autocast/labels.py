@@ -20,7 +20,7 @@ from jaxbf16._tracing.rebinding import bind
 def picks_one_class(gather: Eqn) -> bool:
     """Whether it is `take_along_axis(logits, labels[..., None], -1)` over a vocabulary."""
     logits, indices = (atom.aval for atom in gather.invars)
-    if logits.dtype not in FLOATS or not logits.shape or not needs.is_many(logits.shape[-1]):
+    if logits.dtype not in FLOATS or not logits.shape or not needs.is_vocabulary(logits.shape[-1]):
         return False
     numbers = gather.params["dimension_numbers"]
     of_tokens = [axis for axis, size in enumerate(logits.shape[:-1]) if size != 1]

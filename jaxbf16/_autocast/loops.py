@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxbf16._autocast import needs
-from jaxbf16._autocast.calls import Runner, Values
+from jaxbf16._autocast.calls import Runner
 from jaxbf16._autocast.needs import Needs
-from jaxbf16._autocast.values import Value, as_declared, narrowed_like, widened
+from jaxbf16._autocast.values import Value, Values, as_declared, narrowed_like, widened
 from jaxbf16._core.dtypes import F32, DType
 from jaxbf16._core.symbolic import scan_length
 from jaxbf16._runtime import compat
@@ -23,7 +23,7 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
     params, (start, stop) = eqn.params, compat.scan_carry_range(eqn)
     unchanged, carried = _weights_handed_on(eqn, values, stop - start), eqn.invars[start:stop]
     xs = [x.holding(x.array) if x.stored and x.array.ndim == 2 else x for x in values[stop:]]
-    if runner.precision.has_recipe:
+    if runner.options.has_recipe:
         body = compat.opened(params["jaxpr"])
         xs = [_cast_early(x, body, atom) for x, atom in zip(xs, body.invars[stop:], strict=True)]
     fixed = [*values[:start], *unchanged.values()]
@@ -40,7 +40,7 @@ def in_scan(runner: Runner, eqn: Eqn, values: Values, of_results: Needs) -> Valu
         stacked = as_declared(ys, eqn.outvars[len(carry) :]) if len(runs) > 1 else None
         return as_declared(results[: len(carry)], carried), stacked or [y.array for y in ys]
 
-    runs = runner.precision.runs(xs, params["length"])
+    runs = runner.options.runs(xs, params["length"])
     carry, parts = as_declared(values[start:stop], carried), {}
     pieces = list(zip(runs, _cut(xs, runs), strict=True))
     for run, piece in reversed(pieces) if params["reverse"] else pieces:

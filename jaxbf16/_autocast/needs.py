@@ -107,7 +107,7 @@ def role_of(need: Need) -> Need:
     return Need.HEAD if Need.SOFTMAX in need else Need.NONE
 
 
-def is_many(size: object) -> bool:
+def is_vocabulary(size: object) -> bool:
     """Whether so many classes are a vocabulary. An exported program's size can be symbolic."""
     return isinstance(size, int) and size > MOST_EXPERTS
 
@@ -224,7 +224,7 @@ def _before(eqn: Eqn, need: Need) -> Need:
 
 
 def _of_choice(sizes: Iterable[int]) -> Need:
-    return Need.MAGNIFIED | (Need.SOFTMAX if any(map(is_many, sizes)) else Need.CHOICE)
+    return Need.MAGNIFIED | (Need.SOFTMAX if any(map(is_vocabulary, sizes)) else Need.CHOICE)
 
 
 def _of_compared(eqn: Eqn, of_result: Need, makers: Makers) -> list[Need]:
@@ -278,7 +278,7 @@ def _makes_groups(eqn: Eqn) -> bool:
         groups = [size for axis, size in enumerate(shape) if axis not in (*contracted, *batch)]
     else:
         return False
-    return len(groups) == 2 and 1 not in groups and not is_many(math.prod(groups))
+    return len(groups) == 2 and 1 not in groups and not is_vocabulary(math.prod(groups))
 
 
 def _is_whole_numbers(atom: Atom, makers: Makers) -> bool:

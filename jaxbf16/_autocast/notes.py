@@ -33,7 +33,7 @@ class Note(NamedTuple):
 
 
 @contextlib.contextmanager
-def scopes_of(notes: Iterable[Note]) -> Iterator[None]:
+def in_scopes(notes: Iterable[Note]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for note in notes:
             stack.enter_context(note.scope())

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from jaxbf16._autocast import fp8, notes
+from jaxbf16._autocast.decisions import note_on, why_left_alone
 from jaxbf16._autocast.findings import Finding, Kind
-from jaxbf16._autocast.products import note_on, why_left_alone
-from jaxbf16._autocast.rules import Precision
+from jaxbf16._autocast.rules import Options
 from jaxbf16._autocast.values import Leaf, Value, as_declared
 from jaxbf16._core.dtypes import F32
 from jaxbf16._core.quantized import BLOCK
@@ -14,7 +14,7 @@ from jaxbf16._tracing import primitives, rebinding
 
 
 def our_layer(
-    eqn: Eqn, values: Sequence[Value], precision: Precision, found: set[Finding]
+    eqn: Eqn, values: Sequence[Value], options: Options, found: set[Finding]
 ) -> list[Value]:
     """It keeps its own recipe, and gets a stored parameter as that is."""
     layer, structure = eqn.params["layer"], eqn.params["structure"]
@@ -28,7 +28,7 @@ def our_layer(
     recipe, remark = (layer.recipe, "") if layer.in_fp8 else (None, f"{layer.name} has no recipe")
     found.add(Finding(Kind.FP8) if recipe else Finding(Kind.NOT_FP8, remark))
     for leaf in leaves:
-        for rule in filter(None, precision.rules_for(leaf)):
+        for rule in filter(None, options.rules_for(leaf)):
             found.add(Finding(Kind.RULE, rule.pattern.pattern))
             if rule.recipe != recipe:
                 text = (
@@ -37,7 +37,7 @@ def our_layer(
                 )
                 found.add(Finding(Kind.WARNING, text))
     own = (weights[i].leaf if i in weights else None for i in layer.weight_positions)
-    with notes.scopes_of(note_on(leaf, precision)._replace(remark=remark) for leaf in own):
+    with notes.in_scopes(note_on(leaf, options)._replace(remark=remark) for leaf in own):
         return list(map(Value, layer(*operands)))
 
 
@@ -47,7 +47,7 @@ def is_out_of_reach(eqn: Eqn) -> bool:
 
 
 def out_of_reach(
-    eqn: Eqn, values: Sequence[Value], precision: Precision, found: set[Finding]
+    eqn: Eqn, values: Sequence[Value], options: Options, found: set[Finding]
 ) -> list[Value]:
     """Runs it as it is written, and warns if a product in it could have been narrower."""
     name, products = eqn.primitive.name, _products_in(eqn)
@@ -56,11 +56,11 @@ def out_of_reach(
         for value, atom in zip(values, eqn.invars, strict=True)
         if value.unrepeated and value.is_float and _is_large_matrix(atom.aval.shape)
     ]
-    note = note_on(Leaf.joined(leaves) if leaves else None, precision)
+    note = note_on(Leaf.joined(leaves) if leaves else None, options)
     # Nothing shows what a foreign function does with a weight.
     may_multiply = bool(products) or name == "ffi_call"
-    rules = [rule for leaf in leaves for rule in precision.rules_for(leaf) if rule]
-    wants_fp8 = precision.fp8 and not all(leaf.skipped for leaf in leaves)
+    rules = [rule for leaf in leaves for rule in options.rules_for(leaf) if rule]
+    wants_fp8 = options.fp8 and not all(leaf.skipped for leaf in leaves)
     is_wide = any(atom.aval.dtype == F32 for product in products for atom in product.invars[:2])
     if is_wide or (may_multiply and (wants_fp8 or rules)):
         found.update(Finding(Kind.RULE, rule.pattern.pattern) for rule in rules)

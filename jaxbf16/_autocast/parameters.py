@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jaxbf16._autocast.rules import Precision
+from jaxbf16._autocast.rules import Options
 from jaxbf16._autocast.values import Facts, Leaf, Stored, Value, alias
 from jaxbf16._core.leaves import Predicate, is_array, path_of
 from jaxbf16._core.quantized import TILE, check_quantized
@@ -25,14 +25,14 @@ def keyword_of_params(fn: Callable[..., Any], kwargs: dict[str, Any]) -> str | N
     return next((name for name in (*first, "params") if name in kwargs), None)
 
 
-def describe(params: Any, precision: Precision, skips: Predicate | None) -> tuple[Any, list[Value]]:
+def describe(params: Any, options: Options, skips: Predicate | None) -> tuple[Any, list[Value]]:
     """`params` as the model is to see it, and a value for each of its leaves then."""
 
     def is_decoded(node: Any) -> bool:
-        return bool(precision.fp8 or precision.rules) and is_quantized(node)
+        return bool(options.fp8 or options.rules) and is_quantized(node)
 
     def is_skipped(path: str, leaf: Any) -> bool:
-        if precision.fp8 is None:
+        if options.fp8 is None:
             return False
         if skips:
             return bool(skips(path, leaf))
@@ -41,7 +41,7 @@ def describe(params: Any, precision: Precision, skips: Predicate | None) -> tupl
     def value_of(path: str, leaf: Any) -> Value:
         if not (is_decoded(leaf) or is_array(leaf)):
             return Value(leaf)
-        array, stored = _decode(path, leaf, precision) if is_decoded(leaf) else (leaf, None)
+        array, stored = _decode(path, leaf, options) if is_decoded(leaf) else (leaf, None)
         described = Leaf((path,), is_skipped(path, leaf), quantized=is_decoded(leaf))
         return Value(array, stored, Facts(leaf=described))
 
@@ -50,7 +50,7 @@ def describe(params: Any, precision: Precision, skips: Predicate | None) -> tupl
     return jax.tree.unflatten(structure, [value.array for value in values]), values
 
 
-def _decode(path: str, w: Stored, precision: Precision) -> tuple[jax.Array, Stored | None]:
+def _decode(path: str, w: Stored, options: Options) -> tuple[jax.Array, Stored | None]:
     """The compiler drops the decoded array if only FP8 products use it."""
     if isinstance(w, Prequantized):
         # Only a gradient may reach the source: after `all_gather`, it holds no numbers.
@@ -58,4 +58,4 @@ def _decode(path: str, w: Stored, precision: Precision) -> tuple[jax.Array, Stor
         source, fixed = marked(w)._source, lax.stop_gradient(w)
         return alias(dequantize(fixed._as_is, source.dtype), source), fixed
     q = check_quantized(f"autocast: {path}", lax.stop_gradient(w))
-    return dequantize(q, precision.dtype), q if q.block == TILE else None
+    return dequantize(q, options.dtype), q if q.block == TILE else None

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
         return bool(self.pattern.search(path + "".join(f"[{i}]" for i in layers)))
 
 
-class Precision(NamedTuple):
+class Options(NamedTuple):
     """The arguments of `autocast`.
 
     Attributes:

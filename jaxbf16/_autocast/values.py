@@ -158,6 +158,9 @@ class Value:
         return {}
 
 
+Values = list[Value]
+
+
 @jax.custom_jvp
 def alias(copy: jax.Array, original: jax.Array) -> jax.Array:
     """`copy`, with the derivative of the array that it was made from."""

@@ -17,6 +17,7 @@ from jaxbf16._runtime.warn import warn_once
 from jaxbf16._sharding.linear_maps import vary
 from jaxbf16._sharding.specs import as_axes
 from jaxbf16._tracing import primitives, rebinding
+from jaxbf16._tracing.evaluation import manual_axes
 from jaxbf16._tracing.forwarding import handed_on
 
 Values = list[Tagged]
@@ -62,8 +63,7 @@ def _in_checkpoint(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
 
 
 def _in_shard_map(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
-    params = eqn.params
-    axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
+    params, axes = eqn.params, manual_axes(eqn)
     unchecked = runner.unchecked.union(() if params["check_vma"] else axes)
     inside = runner.at(0, manual=runner.manual.union(axes), unchecked=unchecked)
 

@@ -9,7 +9,7 @@ import jax
 from jaxbf16._core.leaves import is_array, path_of
 from jaxbf16._layers.weights import is_quantized
 from jaxbf16._monitor.health import Health, health_of
-from jaxbf16._monitor.origins import Origin
+from jaxbf16._monitor.origins import ARGUMENT, Origin
 from jaxbf16._monitor.tagged import Tagged, Tags
 from jaxbf16._monitor.watcher import Watcher
 from jaxbf16._runtime.config import monitoring
@@ -53,7 +53,14 @@ def _tagged(arguments: Any) -> list[Tagged]:
     """The arrays of `(args, kwargs)`, each with its path within its argument."""
     nodes = jax.tree.leaves_with_path(arguments, is_leaf=is_quantized)
     return [
-        Tagged(array, tags=Tags((Origin((-1, i), path_of(keys[2:] or keys[1:] * keys[0].idx)),)))
+        Tagged(array, tags=Tags((Origin((ARGUMENT, i), _path(keys)),)))
         for i, (keys, node) in enumerate(nodes)
         for array in filter(is_array, jax.tree.leaves(node))
     ]
+
+
+def _path(keys: Any) -> str:
+    """A leaf's path within its argument. One that is a whole argument has its keyword, if any."""
+    args_or_kwargs, argument, *within = keys
+    is_keyword = args_or_kwargs.idx == 1
+    return path_of([argument] if is_keyword and not within else within)

@@ -7,6 +7,7 @@ from jaxbf16._runtime.compat import Eqn
 from jaxbf16._tracing.numbering import Numbering
 
 Place = tuple[int, ...]  # The number of an equation in each of the programs that enclose it.
+ARGUMENT, CONSTANT = -1, -2  # In a place, these stand for what no equation makes.
 
 
 class Step(NamedTuple):

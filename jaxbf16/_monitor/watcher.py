@@ -20,7 +20,7 @@ from jaxbf16._core.quantized import BLOCK
 from jaxbf16._core.symbolic import with_stand_in
 from jaxbf16._layers.layer import Layer, evaluate
 from jaxbf16._monitor import control_flow
-from jaxbf16._monitor.origins import Origin, Place, Step
+from jaxbf16._monitor.origins import CONSTANT, Origin, Place, Step
 from jaxbf16._monitor.tagged import Label, Outcome, Record, Tagged, Tags
 from jaxbf16._ops.gemm.swiglu import SwigluGemm
 from jaxbf16._ops.gemm.swiglu_gradient import SwigluGradientGemm
@@ -71,7 +71,7 @@ class Watcher:
     def run(self, traced: Traced, values: Sequence[Tagged]) -> Outcome:
         jaxpr, records = compat.opened(traced), []
         constants = [
-            Tagged(x, tags=Tags((Origin((*self.place, -2, i)),)))
+            Tagged(x, tags=Tags((Origin((*self.place, CONSTANT, i)),)))
             for i, x in enumerate(getattr(traced, "consts", ()))
         ]
         scope = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *values], strict=True))

@@ -21,7 +21,7 @@ from jaxbf16._core.dtypes import FLOATS
 from jaxbf16._ops.gemm.accumulating import AccumulatingGemm, unsummed_spec
 from jaxbf16._ops.gemm.wgrad import OverTokens
 from jaxbf16._ops.op import Gemm
-from jaxbf16._optim.accumulation.totals import InShardMap, Linear, Padded, Slot, Stacked, Unsummed
+from jaxbf16._optim.accumulation.slots import InShardMap, Linear, Padded, Slot, Stacked, Unsummed
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.compat import Atom, Eqn, Traced
 from jaxbf16._sharding.linear_maps import Sum

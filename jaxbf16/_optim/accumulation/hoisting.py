@@ -150,9 +150,9 @@ def _specs_of(eqn: Eqn, weights: Weights) -> dict[Site, PartitionSpec]:
 def _run_with(eqn: Eqn, operands: list[Any], weights: Weights) -> list[Any]:
     kind = compat.kind_of(eqn)
     if kind in CALLS:
-        return call_like(eqn, lambda args: (run(compat.body_of(eqn), args, weights), ()), operands)[
-            0
-        ]
+        called = compat.body_of(eqn)
+        results, _ = call_like(eqn, lambda args: (run(called, args, weights), ()), operands)
+        return results
     if kind == "scan":
         return _run_scan(eqn, operands, weights)
     if kind == "shard_map":

@@ -14,7 +14,7 @@ from jaxbf16._core.dtypes import F32, is_narrow
 from jaxbf16._core.leaves import path_of
 from jaxbf16._optim.accumulation import hoisting
 from jaxbf16._optim.accumulation.adding import Adder
-from jaxbf16._optim.accumulation.totals import Slot, finished
+from jaxbf16._optim.accumulation.slots import Slot, finished
 from jaxbf16._sharding.specs import (
     has_automatic_axes,
     is_reduced,
