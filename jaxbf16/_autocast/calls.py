@@ -39,7 +39,7 @@ def inlined(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Values:
 
 
 def in_composite(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Values:
-    """Its name promises a compiler the arithmetic as written, so it goes if that changes."""
+    """Inlines it if it holds a product: its name promises a compiler the original arithmetic."""
     if primitives.holds_product(eqn):
         return inlined(runner, eqn, values, needs)
     return list(map(Value, rebinding.bind(eqn, as_declared(values, eqn.invars))))
@@ -67,7 +67,7 @@ def in_checkpoint(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Val
 
 
 def _seeing_our_products(policy: Callable[..., Any]) -> Callable[..., Any]:
-    """To the program's policy, each is still the `dot_general` that it wrote."""
+    """Wraps a `checkpoint` policy, so that it takes our GEMMs for the original `dot_general`."""
 
     def saves(primitive: Any, *avals: Any, **params: Any) -> Any:
         saved = policy(primitive, *avals, **params)
@@ -91,7 +91,7 @@ def in_shard_map(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Valu
         return decoded(inlined(runner, eqn, narrowed_like(dtypes, own), needs))
 
     def entering(value: Value, spec: Any) -> Value:
-        """Unchecked, shard_map adds the gradients of an operand's copies in their own dtype."""
+        """Without `check_vma`, the gradients of an operand's copies add up in its own dtype."""
         copied = set(eqn.params["newly_manual_axes"]).difference(*map(as_axes, spec))
         return widened([value])[0] if copied and not eqn.params["check_vma"] else value
 
@@ -100,7 +100,7 @@ def in_shard_map(runner: Runner, eqn: Eqn, values: Values, needs: Needs) -> Valu
 
 
 def _divided(value: Value, spec: Any, mesh: Any) -> Value:
-    """Notes the cuts in a weight, and keeps it stored if its scales can be cut likewise."""
+    """Notes how `spec` shards a weight. Its FP8 form stays only if the shards hold whole blocks."""
     if value.leaf is None:
         return value
     shape = value.array.shape

@@ -55,6 +55,7 @@ class Decision(NamedTuple):
 def decide(
     eqn: Eqn, values: Sequence[Value], need: Need, options: Options, found: set[Finding]
 ) -> Decision:
+    """Follows the weight's rule, or else the defaults. It adds what it met to `found`."""
     side = fp8.weight_side(eqn, values)
     leaf = None if side is None else values[side].leaf
     rule = leaf and _rule_for(leaf, options, found)

@@ -114,7 +114,7 @@ def _products_in(traced: Traced, outer: tuple[str, ...]) -> Iterator[_Product]:
 
 
 def _flops(eqn: Eqn) -> int:
-    """Of one of JAX's products."""
+    """The FLOPs of one of JAX's own products."""
     lhs, rhs, out = (atom.aval for atom in (*eqn.invars[:2], *eqn.outvars))
     if eqn.primitive.name == "conv_general_dilated":
         features = rhs.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
@@ -128,7 +128,7 @@ def _flops(eqn: Eqn) -> int:
 
 
 def _repeats(eqn: Eqn) -> int:
-    """How often its program runs. A `while` counts once, and so does each branch."""
+    """How often the program inside `eqn` runs. A `while` counts once, and so does each branch."""
     name, params = eqn.primitive.name, eqn.params
     if name == "shard_map":
         return shard_count(params["mesh"], params["newly_manual_axes"])

@@ -25,7 +25,7 @@ class Finding(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    """As a static result of `jit`, they are there again when its cache spares the tracing."""
+    """All that a run met. It is a static result of `jit`, so a hit in its cache gives it again."""
 
     found: frozenset[Finding]
 

@@ -45,7 +45,7 @@ def weight_side(eqn: Eqn, values: Sequence[Value]) -> int | None:
 
 
 def _holds_a_batch(eqn: Eqn, side: int, repeated: Value) -> bool:
-    """Whether its copies may be those for a batch, as those of learned queries are."""
+    """Whether a parameter may have been repeated for each example, as learned queries are."""
     if eqn.primitive.name != "dot_general" or repeated.leaf is None:
         return False
     # A batch axis may have been sliced or merged with the heads, so its size tells nothing.
@@ -75,6 +75,7 @@ def matrix_shape(eqn: Eqn, side: int, leaf: Leaf) -> tuple[int, int]:
 
 
 def stored_form(weight: Value) -> Stored | None:
+    """The weight's `Quantized` or `Prequantized`, if it has one."""
     if isinstance(weight.stored, Prequantized):  # Its gradient goes back through the array.
         return dataclasses.replace(weight.stored, _source=weight.array)
     return weight.stored
@@ -116,7 +117,10 @@ def dense_product(
     recipe: Recipe,
     least_folds: int = 0,
 ) -> Contraction:
-    """Between devices, dw travels in `x_dtype`, as that of a product without FP8 would."""
+    """A `dot_general` as an FP8 layer, whose weight is the operand on that `side`.
+
+    Between devices, dw travels in `x_dtype`, as that of a product without FP8 would.
+    """
     spec = spec_of(eqn.outvars[0].aval)
     contracted, batch = eqn.params["dimension_numbers"]
     order = list(range(len(spec)))

@@ -36,7 +36,7 @@ class _Member(NamedTuple):
 
 
 def run(shared: Shared, read: Callable[[Atom], Value], decide: Decide) -> Fused:
-    """What this leaves out is run one product at a time."""
+    """Runs the products of `shared` that can be fused. The caller runs the others one by one."""
     x, fused = read(shared.uses[0].x), Fused([], {})
 
     def member(use: Use, activation: Value) -> _Member:
@@ -63,7 +63,7 @@ def _fit_swiglu(three: Sequence[_Member]) -> bool:
 
 
 def _as_swiglu(gated: Gated, three: Sequence[_Member], x: Value, fused: Fused) -> bool:
-    """Returns whether it could. That layer takes no folds."""
+    """Runs a gated MLP as `Swiglu`, and says whether it could: that layer has no `folds`."""
     parts, noted = _contractions(three)
     if any(part.layer.folds for part in parts):
         return False

@@ -28,7 +28,7 @@ def is_sharded(traced: Traced) -> bool:
 
 
 def gathers(fn: Callable[[Any], Any], arrays: Any) -> list[str]:
-    """Only compiling shows how automatic axes shard each op."""
+    """A line for each gather. It compiles `fn`, for only that shows how automatic axes shard."""
 
     def uncached(arrays: Any) -> Any:
         # The persistent cache, whose programs are not partitioned again, takes no callback.

@@ -59,7 +59,7 @@ class Loop(NamedTuple):
 
 
 class Graph:
-    """Its nodes are in the order of the program."""
+    """The arrays of a traced program, in the order in which they are made, and its loops."""
 
     def __init__(self, traced: Traced, is_derivative: bool) -> None:
         self.nodes: list[Node] = []

@@ -45,10 +45,14 @@ COMPILED = {"jit", "checkpoint", "shard_map", "scan", "while", "cond"}
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """With `recomputes`, the backward pass repeats each stretch of cheap operations.
+    """Runs a traced program in mixed precision.
 
-    It then keeps only what entered the stretch, which is mostly 16 bits wide, and none of the
-    float32 values inside it.
+    Attributes:
+        recomputes: Whether the backward pass repeats each stretch of cheap operations. It then
+            keeps only what entered the stretch, which is mostly 16 bits wide, and none of the
+            float32 values inside it.
+        marks: The needs of this program's products that only the whole program shows.
+        found: Collects the findings, from which `autocast` makes its warnings.
     """
 
     options: Options
@@ -142,7 +146,12 @@ class Interpreter:
 
 @dataclasses.dataclass
 class _Scope:
-    """`fused` holds the ids of the equations that have run early, as part of a layer."""
+    """The variables of one program as it runs.
+
+    Attributes:
+        shared: The patterns to fuse, by the result of their first product.
+        fused: The ids of the equations that have run early, as part of a fused layer.
+    """
 
     needs: dict[Atom, Need]
     uses: Counter[Atom]
@@ -160,7 +169,7 @@ class _Scope:
         if isinstance(atom, Literal):
             return _literal(atom.val)
         value = self.values[atom]
-        # The sum of two gradients is rounded once in any case.
+        # Three or more gradients are added in float32. A sum of two is rounded once in any case.
         is_shared = self.uses[atom] > 2 and value.is_float and value.dtype in NARROW
         return value.for_one_use() if is_shared else value
 

@@ -124,7 +124,7 @@ def _as_declared(runner: Runner, traced: Traced, of_results: Needs, values: Valu
 
 
 def _weights_handed_on(eqn: Eqn, values: Values, count: int) -> dict[int, Value]:
-    """Those among the first `count` results. A loop that carries a weight has not changed it."""
+    """The weights that a loop or a branch gives back unchanged, among its first `count` results."""
     if not any(value.leaf for value in values):
         return {}
     operands = {result: handed_on(eqn, result) for result in range(count)}

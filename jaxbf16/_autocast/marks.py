@@ -54,7 +54,7 @@ class Marks(NamedTuple):
         return needs.union(need for _, need in self.inside(eqn).found)
 
     def for_program(self, traced: Traced, is_derivative: bool = False) -> "Marks":
-        """Those of a program that was traced by itself: the user's function, or a custom rule."""
+        """The marks of a program that was traced by itself: the user's, or a custom rule."""
         graph = Graph(traced, is_derivative)
         found = [*_comparing(graph), *(x for loop in graph.loops for x in _recurrent(loop))]
         if self.for_rules:
@@ -132,7 +132,7 @@ def _squared_in(node: Node) -> Node | None:
 
 
 def _terms(node: Node) -> int:
-    """How many a sum or a product adds up."""
+    """How many terms a sum or a product adds up."""
     assert node.eqn
     params = node.eqn.params
     axes = params["axes"] if node.name == "reduce_sum" else params["dimension_numbers"][0][0]
@@ -173,5 +173,5 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _keeps_order(node: Node) -> bool:
-    """A bias, a gain for each class or noise would make them logits."""
+    """Whether scores stay scores. A bias, a gain for each class or noise makes them logits."""
     return _is_elementwise(node) and (node.name in primitives.JOINS or len(node.arrays) < 2)

@@ -69,7 +69,7 @@ _known = weakref.WeakKeyDictionary()
 
 
 def of_outputs(traced: Traced) -> Needs:
-    """For the function that the user gave."""
+    """The needs of the results of the user's function."""
     return (Need.RETURNED | Need.RETURNED_WIDE,) * len(compat.opened(traced).outvars)
 
 
@@ -83,7 +83,7 @@ def in_program(traced: Traced, of_results: Needs) -> dict[Atom, Need]:
 
 
 def in_loop(eqn: Eqn, of_results: Needs) -> Needs:
-    """Those of the body's results in a `scan` or a `while`, where the next step reads the carry."""
+    """The needs of the results of a loop's body, given that the next step reads the carry."""
     body, start, stop = primitives.loop_of(eqn)
     count = stop - start
     # A stack's last layer is no head, for it shares its program with the others.
@@ -113,6 +113,7 @@ def is_vocabulary(size: object) -> bool:
 
 
 def _walk(jaxpr: Jaxpr, of_results: Needs) -> dict[Atom, Need]:
+    """Goes from the last equation to the first, and gives each operand its users' needs."""
     needs: dict[Atom, Need] = {}
     makers = Makers(jaxpr)
 
@@ -250,7 +251,7 @@ def _of_compared(eqn: Eqn, of_result: Need, makers: Makers) -> list[Need]:
 
 
 def _of_pairs(eqn: Eqn) -> Need:
-    """To compare each element of a row with all the others is to rank them."""
+    """A comparison of each element of a row with all the others ranks them, and so is a choice."""
     first, second = (atom.aval.shape for atom in eqn.invars)
     if first == second or Counter(first) != Counter(second):
         return Need.NONE

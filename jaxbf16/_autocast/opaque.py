@@ -16,7 +16,7 @@ from jaxbf16._tracing import primitives, rebinding
 def our_layer(
     eqn: Eqn, values: Sequence[Value], options: Options, found: set[Finding]
 ) -> list[Value]:
-    """It keeps its own recipe, and gets a stored parameter as that is."""
+    """Runs one of our layers with its own recipe, and hands it a quantized parameter in FP8."""
     layer, structure = eqn.params["layer"], eqn.params["structure"]
     operands = list(structure.unflatten(as_declared(values, eqn.invars)))
     known = structure.unflatten(values)
@@ -49,7 +49,7 @@ def is_out_of_reach(eqn: Eqn) -> bool:
 def out_of_reach(
     eqn: Eqn, values: Sequence[Value], options: Options, found: set[Finding]
 ) -> list[Value]:
-    """Runs it as it is written, and warns if a product in it could have been narrower."""
+    """Runs `eqn` as it is written, and warns if a product in it could have been narrower."""
     name, products = eqn.primitive.name, _products_in(eqn)
     leaves = [
         value.unrepeated

@@ -51,7 +51,7 @@ def describe(params: Any, options: Options, skips: Predicate | None) -> tuple[An
 
 
 def _decode(path: str, w: Stored, options: Options) -> tuple[jax.Array, Stored | None]:
-    """The compiler drops the decoded array if only FP8 products use it."""
+    """The array that the model sees, and its FP8 form. XLA drops the array if nothing reads it."""
     if isinstance(w, Prequantized):
         # Only a gradient may reach the source: after `all_gather`, it holds no numbers.
         w = check_prequantized(f"autocast: {path}", w)

@@ -133,7 +133,7 @@ def _made_from_inputs(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> set[Atom]:
 
 
 def _identity(atom: Atom, made_by: MadeBy) -> Hashable:
-    """It is the same for copies of a value, such as each layer's own cast of its input."""
+    """A key that is equal for copies of a value, such as each layer's own cast of its input."""
     eqn = None if isinstance(atom, Literal) else made_by.get(atom)
     if eqn and eqn.primitive.name in REPEATABLE and len(eqn.invars) == len(eqn.outvars) == 1:
         return eqn.primitive, repr(eqn.params), _identity(eqn.invars[0], made_by)
@@ -168,7 +168,10 @@ def _gated(
 
 
 def _factors(atom: Atom, made_by: MadeBy, between: dict[int, Eqn]) -> list[Factor] | None:
-    """What `atom` is the product of, if that is three factors at most. Notes what made it."""
+    """The factors that were multiplied to give `atom`, or None if there are more than three.
+
+    The equations that did so are added to `between`.
+    """
     if isinstance(atom, Literal) or atom.aval.dtype not in FLOATS:
         return None
     eqn = made_by.get(atom)
@@ -191,7 +194,7 @@ def _factors(atom: Atom, made_by: MadeBy, between: dict[int, Eqn]) -> list[Facto
 
 
 def _factors_of_call(eqn: Eqn) -> list[Factor]:
-    """In terms of its operands, or none if its result is no such product."""
+    """The factors of a `jit`'s result among its operands, or none if it is no such product."""
     body = compat.opened(compat.body_of(eqn))
     made_by = {v: inner for inner in body.eqns for v in inner.outvars}
     factors = _factors(body.outvars[0], made_by, {}) or []

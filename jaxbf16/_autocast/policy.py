@@ -105,7 +105,7 @@ def _computes_in_floats(eqn: Eqn) -> bool:
 
 
 def _collective(eqn: Eqn, values: Sequence[Value]) -> list[Any] | None:
-    """Ours send 16 bits and add in 32. They take no groups, nor the numbered axes of `vmap`."""
+    """Runs `eqn` as our collective, which adds in float32. None for groups and `vmap`'s axes."""
     params = eqn.params
     axes: Any = params.get("axes", params.get("axis_name"))
     if params.get("axis_index_groups") or any(isinstance(axis, int) for axis in axes):
@@ -120,7 +120,7 @@ def _collective(eqn: Eqn, values: Sequence[Value]) -> list[Any] | None:
 
 
 def _convert(eqn: Eqn, value: Value) -> Value:
-    """The program's own casts hold, but for one that changes only a weak type."""
+    """The program's own casts are kept, except one that changes only a weak type."""
     old, new = eqn.invars[0].aval.dtype, eqn.params["new_dtype"]
     dtype = value.dtype if new == old else new
     [array] = bind(eqn, [value.to(F32) if dtype == F32 else value.array], new_dtype=dtype)

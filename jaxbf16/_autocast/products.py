@@ -49,7 +49,7 @@ def product(
 def noted_weight(
     eqn: Eqn, weight: Value, decision: Decision, recipe: Recipe
 ) -> tuple[Weight, Note]:
-    """That of a product in FP8."""
+    """The weight of an FP8 product in the form that its layer takes, and the note on it."""
     _, side, _, note = decision
     assert side is not None
     w = fp8.weight_of(eqn, side, weight, recipe)
@@ -58,6 +58,7 @@ def noted_weight(
 
 
 def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: DType) -> jax.Array:
+    """A product in 16 bits or in float32."""
     (lhs, rhs, *others), out, dtype = values, eqn.outvars[0].aval, choice.dtype
     a, b, rest = lhs.to(dtype), rhs.to(dtype), [value.array for value in others]
     params = eqn.params
@@ -111,6 +112,7 @@ def _narrow_derivatives(multiply: Any, primals: Any, tangents: Any) -> tuple[jax
 
 
 def _labels(a_ndim: int, b_ndim: int, dimension_numbers: Any) -> tuple[tuple[str, ...], ...]:
+    """The labels of the axes of a `dot_general`'s two operands and its result, as in `einsum`."""
     (a_contracted, b_contracted), (a_batch, b_batch) = dimension_numbers
     a, b = numbered("a", range(a_ndim)), list(numbered("b", range(b_ndim)))
     for of_a, of_b in zip((*a_batch, *a_contracted), (*b_batch, *b_contracted), strict=True):

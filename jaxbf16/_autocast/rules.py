@@ -17,7 +17,7 @@ Rules = Mapping[str, Recipe | DTypeLike] | Mapping[re.Pattern[str], Recipe | DTy
 
 
 class Rule(NamedTuple):
-    """With a recipe, `dtype` is what activations and results are rounded to."""
+    """One entry of `rules`. With a recipe, `dtype` is that of activations and results."""
 
     pattern: re.Pattern[str]
     dtype: DType

@@ -29,7 +29,7 @@ class Leaf(NamedTuple):
         altered: Whether other arithmetic was done on it, such as a mask's.
         role: HEAD or ROUTER, if some product uses it as one.
         layers: For each scan that it entered as a stack, the layers that this body runs.
-        numbering: That of the layers along its leading axis, if it is a stack.
+        numbering: Which layers lie along its leading axis, if it is a stack.
         cuts: For each axis that a `shard_map` has divided, a shard's length and their number.
         copies: For each axis along which it was repeated, how many times.
     """
@@ -128,7 +128,7 @@ class Value:
         return self._casts.setdefault(dtype, lax.convert_element_type(source, dtype))
 
     def uncast_for(self, dtype: DType) -> jax.Array | None:
-        """What its cast to `dtype` has as `uncast`."""
+        """The float32 weight to remember as `uncast` when this value is cast to `dtype`."""
         if not self.leaf or self.stored or dtype not in NARROW:
             return None
         return self.array if self.dtype == F32 else self.uncast if self.dtype == dtype else None
@@ -141,6 +141,7 @@ class Value:
         return own
 
     def holding(self, array: Any, stored: Stored | None = None) -> "Value":
+        """Another array with the same facts."""
         return Value(array, stored, self.facts)
 
     def recast(self, array: Any) -> "Value":
@@ -171,11 +172,13 @@ alias.defjvp(lambda primals, moved: (alias(*primals), moved[1].astype(primals[0]
 
 
 def as_declared(values: Sequence[Value], atoms: Sequence[Atom]) -> list[Any]:
+    """The arrays, in the dtypes that the traced program gave to `atoms`."""
     pairs = zip(values, atoms, strict=True)
     return [value.to(getattr(atom.aval, "dtype", None)) for value, atom in pairs]
 
 
 def decoded(values: Sequence[Value]) -> list[Value]:
+    """The values without their FP8 forms."""
     return [value.holding(value.array) for value in values]
 
 

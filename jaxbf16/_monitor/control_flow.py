@@ -143,7 +143,7 @@ def _in_while(runner: Runner, eqn: Eqn, values: Values) -> Outcome:
 
 
 def _carried(runner: Runner, eqn: Eqn, initial: Values, carry: list[Any]) -> Values:
-    """What a loop only hands on is what it was. A weight that it trains keeps its name."""
+    """Tags a loop's carry. What is only handed on keeps all tags, and the rest its origins."""
     return [
         value
         if handed_on(eqn, i) is not None

@@ -101,7 +101,7 @@ def health_of(records: Sequence[Record]) -> Health:
 
 
 def _weight_names(weights: Sequence[Origin]) -> dict[tuple[Place, str], str]:
-    """Numbers those that have no path, or whose path another has, in the order of their use."""
+    """A name for each weight. One with no path, or with another's, is numbered in order of use."""
     names: dict[tuple[Place, str], str] = {}
     uses: dict[str, int] = {}
     for place, path in dict.fromkeys((weight.place, weight.path) for weight in weights):

@@ -38,7 +38,7 @@ class Origin(NamedTuple):
     layers: tuple[Index, ...] = ()
 
     def indexed(self, pick: Callable[[Numbering], Index]) -> "Origin":
-        """After a choice along the leading axis. `pick` takes the numbering of that."""
+        """The origin after indexing the leading axis. `pick` takes that axis's numbering."""
         at = self._leading_axis()
         before, found, after = self.layers[:at], self.layers[at : at + 1], self.layers[at + 1 :]
         axis = found[0] if found else Stack()
@@ -46,7 +46,7 @@ class Origin(NamedTuple):
         return self._replace(layers=(*before, *chosen, *after))
 
     def stacked(self, scan: Place) -> "Origin":
-        """As one of the results that `scan` stacks."""
+        """The origin of the stack that `scan` makes of this result of its body."""
         if not self.moves_with(scan):
             at = self._leading_axis()
             return self._replace(layers=(*self.layers[:at], Copies(), *self.layers[at:]))
@@ -59,7 +59,7 @@ class Origin(NamedTuple):
         return any(isinstance(index, Step) and index.scan == scan for index in self.layers)
 
     def after(self, eqn: Eqn, result: int) -> "Origin":
-        """That of a result of `eqn`, if this is its first operand's."""
+        """The origin of a result of `eqn`, if this is the origin of its first operand."""
         name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
         if len(shape) < 3:
             return self
@@ -73,6 +73,6 @@ class Origin(NamedTuple):
         return self
 
     def _leading_axis(self) -> int:
-        """Where that is among the indices, or their end if none stands for an axis."""
+        """The position in `layers` of the leading axis, or their count if none is an axis."""
         axes = (at for at, index in enumerate(self.layers) if isinstance(index, Stack | Copies))
         return next(axes, len(self.layers))

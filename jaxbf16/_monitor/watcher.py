@@ -43,7 +43,7 @@ RECOMPUTED = "rematted_computation"  # JAX's name for what `checkpoint` runs a s
 
 @dataclasses.dataclass(frozen=True)
 class Watcher:
-    """Where in the program the evaluation is.
+    """Runs a program and records its FP8 products. The fields say where in the program it is.
 
     Attributes:
         steps: One for each enclosing scan.
@@ -64,7 +64,7 @@ class Watcher:
         return dataclasses.replace(self, place=(*self.place, number), **changes)
 
     def variance(self, array: Any) -> frozenset[Hashable]:
-        """The axes along which it may vary, for all that its type shows."""
+        """The mesh axes along which `array` may vary, as far as its type shows."""
         is_array = isinstance(jax.typeof(array), jax.core.ShapedArray)
         return self.unchecked.union(varying_axes(array) if is_array else ())
 
@@ -146,6 +146,7 @@ class Watcher:
         return varies - axes if eqn.primitive.name in EQUALIZING else varies | axes
 
     def _records(self, eqn: Eqn, values: list[Tagged], anchors: list[Tagged]) -> list[Record]:
+        """A record for each operand of each product that a GEMM computes."""
         op, notes, records = eqn.params["op"], Note.among(self.scopes), []
         factors = op.factors(*(value.array for value in values))
         of_dws = iter(anchors if op.weight_position() is None else [values[op.weight_position()]])
@@ -173,6 +174,7 @@ class Watcher:
 
 
 def _totals_of(eqn: Eqn, values: list[Tagged], results: list[Any]) -> list[Totals | None]:
+    """The measurements for each result that holds scales, and None for the others."""
     op, name = eqn.params.get("op"), eqn.primitive.name
     totals: list[Totals | None] = [None] * len(results)
     arrays = [value.array for value in values]

@@ -1,1 +1,1 @@
-"""Parameters and their updates: casting, master weights and clipping."""
+"""Parameters and their updates: casting, master weights, clipping, AdamW and microbatches."""

@@ -106,7 +106,7 @@ def _walk(node: Any, keys: Names, classes: Names) -> Iterator[tuple[Names, Names
 
 
 def _named(keys: Names) -> Names:
-    """An NNX variable holds its array under "value"."""
+    """The keys without the last "value", under which an NNX variable holds its array."""
     return keys[:-1] if keys[-1:] == ("value",) else keys
 
 
@@ -136,9 +136,10 @@ def _is_weight(keys: Names, leaf: Any) -> bool:
 
 
 def _is_bias(keys: Names, layers: dict[Names, int]) -> bool:
-    """A float32 bias would promote its layer's result. That of a gate may choose experts.
+    """Whether it is a layer's bias, which in float32 would promote that layer's result.
 
-    `layers` maps the keys of each module that has a weight to the number of its leaves.
+    A gate's bias does not count, for it may choose experts. `layers` maps the keys of each module
+    that has a weight to the number of its leaves.
     """
     module = _named(keys)[:-1]
     is_pair = _name(keys).isdigit() and layers.get(module) == 2

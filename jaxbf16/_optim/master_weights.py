@@ -83,7 +83,7 @@ def _is_none(node: Any) -> bool:
 
 
 def _following(master: Any, param: Any) -> Any:
-    """The master, wherever it still rounds to the parameter. Elsewhere that was set anew."""
+    """The master where it still rounds to the parameter, and the parameter where that was set."""
     if master is None or param is None:
         return master
     if _dtype(param) not in NARROW:
@@ -111,7 +111,10 @@ def _step(step: Any, master: Any, param: Any) -> tuple[Any, Any]:
 
 
 def _rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """XLA may skip a cast down and up again. `reduce_precision` would drop f16's subnormals."""
+    """x rounded to `dtype`, in float32.
+
+    XLA may skip a cast down and up again, and `reduce_precision` would drop f16's subnormals.
+    """
     if dtype == BF16:
         return lax.reduce_precision(x, 8, 7)
     return lax.optimization_barrier(x.astype(dtype)).astype(F32)

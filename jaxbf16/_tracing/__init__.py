@@ -1,1 +1,1 @@
-"""What the interpreters of `autocast` and `monitor` share: reading traced programs."""
+"""Reading traced programs, for `autocast`, `monitor` and `accumulate_gradients`."""

@@ -52,7 +52,7 @@ def call_like(
 
 
 def manual_axes(eqn: Eqn, varying: Collection[Hashable] | None = None) -> MeshAxes:
-    """Those of a `shard_map`, in order, or those along which a value typed `varying` may differ."""
+    """The manual axes of a `shard_map`. With `varying`, only those along which a value may vary."""
     params = eqn.params
     axes = [axis for axis in params["mesh"].axis_names if axis in params["newly_manual_axes"]]
     return tuple(a for a in axes if varying is None or a in varying or not params["check_vma"])

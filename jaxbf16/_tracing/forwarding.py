@@ -7,6 +7,7 @@ from jaxbf16._runtime.compat import Atom, Eqn, Jaxpr, Traced
 
 
 def origin_of(jaxpr: Jaxpr, atom: Atom) -> Atom:
+    """The earliest variable of `jaxpr` that was handed on unchanged to become `atom`."""
     for eqn in reversed(jaxpr.eqns):
         if isinstance(atom, Var) and atom in eqn.outvars:
             operand = handed_on(eqn, eqn.outvars.index(atom))

@@ -28,7 +28,7 @@ class TracedCall(NamedTuple):
 
 
 def trace_on_arrays(op: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> TracedCall:
-    """Raises, in the name of `op`, if `fn` changes an argument that it does not return."""
+    """Traces `fn`. If that changes an argument and does not return it, the error names `op`."""
     structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
     returned: list[Any] = []

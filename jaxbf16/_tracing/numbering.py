@@ -16,7 +16,7 @@ class Numbering(NamedTuple):
         return range(start, stop, self.stride)
 
     def after(self, eqn: Eqn, result: int) -> "Numbering | None":
-        """That of a result of `eqn`, or None unless that selects along a stack's leading axis."""
+        """The numbering of a result of `eqn`, or None unless it selects layers of a stack."""
         name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
         if len(shape) < 3 or not isinstance(shape[0], int):
             return None

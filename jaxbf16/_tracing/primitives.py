@@ -90,7 +90,7 @@ def programs_in(eqn: Eqn) -> list[compat.Traced]:
 
 
 def equations_in(eqn: Eqn) -> Iterator[Eqn]:
-    """Those of its programs, at any depth."""
+    """The equations of the programs inside `eqn`, at any depth."""
     for program in programs_in(eqn):
         for inner in compat.opened(program).eqns:
             yield inner
@@ -112,7 +112,7 @@ def holds_ours(program: compat.Traced) -> bool:
 
 
 def is_float(atom: Atom) -> bool:
-    """A token has no dtype."""
+    """Whether it is an array of floats. A token has no dtype at all."""
     return jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.floating)
 
 

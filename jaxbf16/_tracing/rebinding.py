@@ -32,9 +32,10 @@ def with_body(eqn: Eqn, body: Callable[[Any], Any], operands: Any) -> Any:
 def shard_map_like(
     eqn: Eqn, body: Callable[..., Any], out_specs: Any, *further_specs: Any
 ) -> Callable[..., Any]:
-    """An operand may be a pytree, whose arrays are all divided as the original was.
+    """A `shard_map` like `eqn`, but of `body`.
 
-    After the original's operands, it takes one for each of `further_specs`.
+    An operand may be a pytree, whose arrays are all divided as the original was. After the
+    original's operands, it takes one for each of `further_specs`.
     """
     params = eqn.params
     return jax.shard_map(

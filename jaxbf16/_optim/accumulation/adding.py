@@ -157,9 +157,10 @@ class Adder:
         now, open_slots = dict(zip(self.slots, totals, strict=True)), list[Slot]()
 
         def after_due_totals(operands: Any) -> Any:
-            """XLA takes a total for new memory, and would put off all GEMMs that add to one.
+            """Makes `operands` wait for all totals but the last `MOST_OPEN`.
 
-            A scan's step bounds that. On automatic axes, a barrier would keep XLA from moving the
+            XLA takes a total for new memory, and would put off all GEMMs that add to one. Inside a
+            scan, its step bounds that. On automatic axes, a barrier would keep XLA from moving the
             sums across devices out of the loop.
             """
             due = list(dict.fromkeys(open_slots[:-MOST_OPEN]))
@@ -254,7 +255,7 @@ def _with_entry(total: jax.Array, at: Indices, entry: jax.Array) -> jax.Array:
 
 
 def _inner_slots(eqn: Eqn, slots: dict[int, Slot]) -> dict[int, Slot]:
-    """Those of the results that can be followed into the equation's body."""
+    """The slots of those results that can be followed into the equation's body."""
     kind, params = compat.kind_of(eqn), eqn.params
     if kind == "scan":
         start, stop = compat.scan_carry_range(eqn)
@@ -279,7 +280,7 @@ def _can_wait(eqn: Eqn) -> bool:
 
 
 def _keeps_type(eqn: Eqn) -> bool:
-    """A cast to FP8 is meant to round, and one from float64 changes the total's dtype."""
+    """Whether a total can skip this step. A cast to FP8 must round, and float64 stay float64."""
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     is_ordinary = before.dtype == after.dtype or {before.dtype, after.dtype} <= set(FLOATS)
     return is_ordinary and before.sharding == after.sharding
@@ -304,7 +305,7 @@ def _gemm_and_slot(eqn: Eqn, slot: Slot) -> tuple[AccumulatingGemm, Slot]:
 
 
 def _scattered(eqn: Eqn, total: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
-    """As for an embedding, of which a microbatch touches few rows."""
+    """Scatters straight into the total, for a microbatch touches few rows of an embedding."""
     options = {name: value for name, value in eqn.params.items() if name in SCATTER_OPTIONS}
     numbers = eqn.params["dimension_numbers"]
     return lax.scatter_add(total, indices, updates.astype(total.dtype), numbers, **options)

@@ -44,12 +44,12 @@ Weights = dict[Site, Prequantized]  # They lack the array that receives dw.
 
 
 def quantize_weights(traced: Traced, args: Sequence[Any]) -> Weights:
-    """`args` has None for what differs between the runs."""
+    """The FP8 weights of a program's layers. `args` has None for what differs between runs."""
     return _run_early(traced, args)[1]
 
 
 def _run_early(traced: Traced, args: Sequence[Any]) -> tuple[list[Any], Weights]:
-    """Also gives the results, with None for those that it cannot know."""
+    """The program's results, with None for those that it cannot know yet, and its weights."""
     found: Weights = {}
 
     def rule(number: int, eqn: Eqn, read: Read) -> list[Any] | None:
@@ -67,6 +67,7 @@ def _run_early(traced: Traced, args: Sequence[Any]) -> tuple[list[Any], Weights]
 
 
 def run(traced: Traced, args: Sequence[Any], weights: Weights) -> list[Any]:
+    """Evaluates the program, whose layers get the `weights` that `quantize_weights` made."""
     by_equation: dict[int, Weights] = {}
     for site, w in weights.items():
         by_equation.setdefault(site.path[0], {})[site._replace(path=site.path[1:])] = w
@@ -131,7 +132,7 @@ def _of_scan(eqn: Eqn, operands: list[Any]) -> Weights:
 
 
 def _of_shard_map(eqn: Eqn, operands: list[Any]) -> Weights:
-    """Outside, each device's weights are one entry along a leading axis."""
+    """The weights inside a `shard_map`, with a leading axis that has an entry for each device."""
 
     def body(*shards: Any) -> Weights:
         return jax.tree.map(lambda x: x[None], quantize_weights(eqn.params["jaxpr"], shards))

@@ -114,7 +114,7 @@ def _in_parts(batch: Any, count: int) -> Any:
 
 
 def _stacked_parts(count: int, x: jax.Array) -> jax.Array:
-    """Each device gets a share of every part."""
+    """Reshapes x to `[count, length, ...]`, so that each device has a share of every part."""
     (rows, *others), length = spec_of(jax.typeof(x)), x.shape[0] // count
     spec = (), rows, *others
     if not has_automatic_axes(mesh_of(x)):
@@ -129,7 +129,7 @@ def _stacked_parts(count: int, x: jax.Array) -> jax.Array:
 def _with_weights_quantized(
     fn: Callable[[Any, Any], Any], params: Any, part: Any, count: int
 ) -> Callable[[Any, Any], Any]:
-    """`fn`, for these parameters alone."""
+    """`fn` with its weights quantized now. The result may be called only with these `params`."""
     call = trace_on_arrays(NAME, fn, (params, part), {})
     fixed = [*jax.tree.leaves(params), *(None for _ in jax.tree.leaves(part))]
     weights = hoisting.quantize_weights(call.traced, fixed) if count > 1 else {}
@@ -137,7 +137,7 @@ def _with_weights_quantized(
 
 
 def _placed_like(param: jax.Array, total: jax.Array | None) -> jax.Array:
-    """The mean gradient. Nothing else may tell XLA to shard its total."""
+    """The mean gradient, sharded like its parameter: nothing else may tell XLA to shard it."""
     dtype = F32 if is_narrow(param.dtype) else param.dtype
     if total is None:
         return jnp.zeros_like(param, dtype)
@@ -145,7 +145,7 @@ def _placed_like(param: jax.Array, total: jax.Array | None) -> jax.Array:
 
 
 def _sharded_like(other: jax.Array, x: jax.Array) -> jax.Array:
-    """x itself. XLA propagates automatic shardings through this choice."""
+    """x, which XLA shards like `other`, for it propagates automatic shardings through `where`."""
     if not has_automatic_axes(mesh_of(other)):
         return x
     always = lax.optimization_barrier(jnp.array(True))  # A constant would be folded before that.

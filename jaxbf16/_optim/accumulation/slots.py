@@ -25,7 +25,7 @@ Finish = Callable[[jax.Array], jax.Array]
 
 
 class Step:
-    """One of those between a term and its gradient. `inner` stands for those nearer the term."""
+    """A linear step from a term to its gradient. `inner` stands for the steps nearer the term."""
 
     def zeros(self, inner: Callable[[], jax.Array]) -> jax.Array:
         return inner()
