@@ -33,30 +33,68 @@ def autocast(
     skip: Selector | None = None,
     rules: Rules | None = None,
 ) -> Fn:
-    r"""Gives `fn` with its matmuls and convolutions in `dtype`, in the backward pass too.
+    r"""Gives `fn` with its matmuls and convolutions in `dtype` or FP8, in the backward pass too.
 
-    Nothing else runs narrower than it is written, and sums, powers and what saturates run in
-    float32. Outputs and loop carries keep their dtypes. A product that is out of reach, or a recipe
-    or rule that reaches nothing, warns once. On a device without bf16, `fn` runs as it is.
+    Nothing else runs narrower than it is written. Sums, powers, exponentials and their like run in
+    float32, and outputs and loop carries keep their dtypes. Routers and other products that
+    rounding would harm keep their operands, and so does any with `precision="highest"`. It reaches
+    inside `jit`, loops, branches, `checkpoint`, `shard_map`, `composite` and custom derivatives.
+    On a device without bf16 it warns once, and `fn` runs as it is.
+
+    **Weights.** With `fp8`, a matmul or a `lax.ragged_dot` runs in FP8 if one operand is a matrix
+    from `fn`'s first argument. That weight may stand on either side. It may be cast, transposed,
+    reshaped, sliced, padded, repeated, multiplied by a scalar, gathered from other devices, joined
+    with other weights or scanned over. A weight's path is its keys, joined by ".".
+
+    **Weights in FP8.** With `fp8` or `rules`, `fn` sees a `Quantized` or `Prequantized` leaf of
+    that argument as an array, and the default `skip` does not apply to it. If `fn` needs such a
+    leaf in its own class, pass it in another argument. `explain` reports a leaf that is quantized
+    again.
+
+    | Use of such a leaf | The leaf is |
+    |---|---|
+    | A product, after transposes, casts or a positive constant factor | used as it is |
+    | A product, after any choice along leading axes | used as it is |
+    | A product of a static slice of a `Quantized` that starts at a block | used as it is |
+    | A product after any other move, or inside a custom derivative | quantized again |
+    | A product that has a leading axis of the weight as a free axis | quantized again |
+    | A product, if the blocks are not 128x128 | quantized again |
+    | Anything else | decoded |
 
     Args:
-        fn: Takes its parameters first, and is pure, as for `jit`. Its arrays are traced, and
-            all its other arguments and results pass through.
-        dtype: bfloat16, or float16, which needs loss scaling.
-        fp8: With a recipe, a matmul one of whose operands is a leaf of the parameters runs in FP8,
-            with that operand as the weight. `fn` then sees a quantized leaf as an array.
+        fn: A pure function that takes its parameters first. Its arrays are traced, and its other
+            arguments and results pass through. Shapes and dtypes are checked as it is written, so
+            an op that refuses float32, such as cuDNN's attention, still needs your cast.
+        dtype: bfloat16, or float16, which needs your own loss scaling.
+        fp8: The recipe for products with a weight. Without one, they run in `dtype`.
         skip: The weights that stay out of FP8: a regular expression that is searched in a leaf's
-            path (its keys joined by "."), or a predicate on `(path, leaf)`. The default is heads,
-            routers, embeddings, and weights with an axis under 128.
+            path, or a predicate on `(path, leaf)`. It replaces the whole default, which is heads
+            and routers (known by their use or their names), embeddings and Flax's caches (by their
+            names), and weights with a contracted or a free size under 128 before any sharding.
         rules: Maps regular expressions to a `Recipe` or a dtype. The first that is found in a
             weight's path decides its products, and a weight with none follows `fp8` and `skip`.
-            In a stack that is scanned, layer i's path ends in `[i]`: `{r"\[0\]$": jnp.bfloat16}`.
+            Float32 means both operands and the result, without TF32. In a stack that is scanned,
+            whole or sliced, layer i's path ends in `[i]`, and an expression without `\[` also
+            matches the bare path. A rule for a layer covers its router too, unless an earlier rule
+            names that. Rules change neither calls of this library's layers nor a product that asks
+            for the highest precision.
 
     Returns:
         A function with the arguments, result shapes and result dtypes of `fn`.
 
-    >>> autocast(jnp.dot)(jnp.array([1.001, 0]), jnp.ones(2))
-    Array(1., dtype=float32)
+    Raises:
+        TypeError: If `fn` holds arrays itself, as a module does, and `fp8` or `rules` is given.
+        ValueError: When called, if `fn` changes an argument and does not return it.
+
+    Warns:
+        UserWarning: Once for each of these. The recipe reaches no product. A product is out of
+            reach, as inside `pallas_call` or `ffi_call`. A weight stays out of FP8 because it was
+            masked or otherwise altered. A `Prequantized` is kept out of FP8, but has already been
+            rounded. A rule decides nothing, or names one of several joined weights.
+
+    Examples:
+        >>> jaxbf16.autocast(jnp.dot)(jnp.array([1.001, 0]), jnp.ones(2))
+        Array(1., dtype=float32)
     """
     if not callable(fn):
         raise TypeError(f"autocast: fn must be callable, got {type(fn).__name__}")

@@ -25,28 +25,33 @@ HEADERS = ["parameter", "shapes", "precision", "back end", "remark"]
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
-    """A table with a row for each matmul of `fn(*args, **kwargs)`. It does not run `fn`.
+    r"""A table with a row for each matmul of `fn(*args, **kwargs)`. It does not run `fn`.
 
-    A row has the weight's path in `params`, the operands' shapes, the precision, the back end on
-    the default device, and why it is not FP8 if it is not. A loop's body is listed once. The
-    last line gives the share of all their FLOPs that is in FP8.
+    A row has the weight's path, the operands' shapes, the precision, the back end, and why the
+    product is not in FP8 if it is not. The back end is that of the whole product on the default
+    device, so a shard's shape may get another one.
+
+    The last line gives the share of the products' FLOPs that is in FP8. A loop's body is listed
+    once. In that share a `scan` counts for each step, and a `while` or a branch once.
 
     On a mesh it also compiles `fn`, and adds a line for each sharded axis that an op must gather
     or pad.
 
     Args:
-        fn: A function from `autocast`, or one that calls such functions.
-        args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
-        kwargs: Its keyword arguments.
+        fn: A function from `autocast`, or one that calls such functions or this library's layers.
+            Pass `jax.grad(fn)` to list the backward products too.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand for an array.
+        **kwargs: Its keyword arguments.
 
     Returns:
         The table, as text.
 
-    >>> fn = jaxbf16.autocast(lambda p, x: x @ p["up"] @ p["head"], fp8=jaxbf16.Recipe())
-    >>> params = {"up": jnp.ones((128, 384)), "head": jnp.ones((384, 128))}
-    >>> print(*explain(fn, params, jnp.ones((2, 128))).splitlines()[-2:], sep="\\n")
-    head         [2, 384] x [384, 128]  bfloat16     xla         the weight is skipped
-    FP8 does 50.0% of the FLOPs in these products.
+    Examples:
+        >>> fn = jaxbf16.autocast(lambda p, x: x @ p["up"] @ p["head"], fp8=jaxbf16.Recipe())
+        >>> params = {"up": jnp.ones((128, 384)), "head": jnp.ones((384, 128))}
+        >>> print(*jaxbf16.explain(fn, params, jnp.ones((2, 128))).splitlines()[-2:], sep="\n")
+        head         [2, 384] x [384, 128]  bfloat16     xla         the weight is skipped
+        FP8 does 50.0% of the FLOPs in these products.
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be callable, got {type(fn).__name__}")

@@ -21,16 +21,33 @@ LARGEST_COUNT = np.nextafter(np.float32(2**31), np.float32(0))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Health:
-    """Statistics for each operand of each FP8 product. `str` gives a table, with the worst first.
+    """Statistics for each operand of each FP8 product, from `monitor`.
 
-    This is a pytree. A statistic is an array with an entry for each of `names`, on its last axis.
+    This is a pytree. A statistic is an array with an entry for each of `names` on its last axis,
+    and `vmap`, `pmap` and `scan` add leading axes. `str` gives a table, which has the rows with inf
+    or NaN first, and orders the rest by the sum of `error` and `underflow`. An operand that came
+    into the function already in FP8 has only its `amax` and `nonfinite`.
+
+    A name is the weight, the product and the operand, as in `blocks.up[3]/wgrad/dy`.
+
+    | Product | Operands |
+    |---|---|
+    | `forward` | `x`, `w` |
+    | `dgrad`, for the activation's gradient | `dy`, `w` |
+    | `wgrad`, for the weight's gradient | `x`, `dy` |
+    | `gemm`, a call of `fp8_gemm` | `a`, `b` |
+
+    The weight has its path in `autocast`'s parameters, or else in the argument that it came from.
+    One with no path is `weight#1`, and so on in the order of use. A layer of a stack adds its
+    index, whether it is scanned or indexed with a constant.
 
     Attributes:
-        amax: The largest finite magnitude.
-        error: What quantizing changed, relative to the operand, in norm.
-        underflow: The share of nonzero elements that became zero.
-        nonfinite: How many elements were inf or NaN before quantizing.
-        names: Such as "blocks.up[3]/wgrad/dy": the weight's path, the product and the operand.
+        amax: The largest finite magnitude, in float32.
+        error: What quantizing changed, relative to the operand, in norm and in float32. It leaves
+            out the blocks that hold an inf or NaN.
+        underflow: The share of nonzero elements that became zero, in float32.
+        nonfinite: How many elements were inf or NaN before quantizing, in int32.
+        names: The operands, in the order in which the program uses them.
     """
 
     amax: jax.Array

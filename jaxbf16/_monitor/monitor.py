@@ -21,20 +21,33 @@ T = TypeVar("T")
 def monitor(fn: Callable[..., T]) -> Callable[..., tuple[T, Health]]:
     """Gives `fn` with a second result: what quantizing did to each operand of its FP8 products.
 
-    It sees into `jit`, loops, branches and `shard_map`, and works under them. To watch the backward
-    products, monitor a function that takes the gradient.
+    The first result is unchanged. It sees into `jit`, loops, branches, `checkpoint` and
+    `shard_map`, and works under them and on a mesh. To watch the backward products, monitor a
+    function that takes the gradient.
+
+    Calls that share a weight share its rows, and their counts add up. So it is with microbatches,
+    the steps of a recurrence, and all the experts of a `moe` or a `ragged_dot`. What `checkpoint`
+    computes again counts once. So does an array that several devices hold, unless it is a loop's
+    carry under `check_vma=False`. A branch that is not taken reports zeros.
 
     Args:
-        fn: A pure function with our products in it, by themselves or under `autocast`. Its arrays
-            are traced, and all its other arguments and results pass through.
+        fn: A pure function with FP8 products in it: this library's layers, `fp8_gemm`, or those of
+            `autocast`. Its arrays are traced, and its other arguments and results pass through.
 
     Returns:
         A function with the arguments of `fn`, which gives the result of `fn` and a `Health`.
 
-    >>> loss = lambda params, x: jaxbf16.matmul(x, params["up"]).sum()
-    >>> _, health = monitor(jax.grad(loss))({"up": jnp.ones((2, 2))}, jnp.array([[1e6, 1.0]]))
-    >>> health.scalars()["up/forward/x/underflow"], health.scalars()["up/wgrad/dy/amax"]
-    (0.5, 1.0)
+    Warns:
+        UserWarning: Once, of products that it cannot see: in the condition of a `while`, in a
+            primitive that it does not know, or in a function with a custom rule that also reads a
+            reference or calls `io_callback`.
+
+    Examples:
+        >>> loss = lambda params, x: jaxbf16.matmul(x, params["up"]).sum()
+        >>> params, x = {"up": jnp.ones((2, 2))}, jnp.array([[1e6, 1.0]])
+        >>> _, health = jaxbf16.monitor(jax.grad(loss))(params, x)
+        >>> health.scalars()["up/forward/x/underflow"], health.scalars()["up/wgrad/dy/amax"]
+        (0.5, 1.0)
     """
     if not callable(fn):
         raise TypeError(f"monitor: fn must be callable, got {type(fn).__name__}")

@@ -26,32 +26,46 @@ def adamw(
     mask: Any | Callable[[optax.Params], Any] = None,
     seed: ArrayLike = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.adamw`, with 4 bytes of state for each element of a bf16 parameter.
+    """`optax.adamw` for bf16 parameters, with 4 bytes of state for each element.
 
     Each step is computed in float32. A bf16 parameter and its two moments are then rounded
-    stochastically, so that changes too small for bf16 still count on average. A float32 parameter
-    gets Optax's own result.
+    stochastically, so that changes too small for bf16 still count on average. That adds noise to a
+    parameter, which grows with the root of the distance that it travels. A float32 parameter gets
+    Optax's own result.
 
-    An update has its parameter's dtype, and leads to the value that was chosen. So pass `params` to
-    `update`, and put this last in a chain: scaling its updates would lose the small ones again.
+    An update has its parameter's dtype, and leads to the chosen value with `optax.apply_updates`,
+    `eqx.apply_updates` or `nnx.Optimizer`. So pass `params` to `update`, and put this last in a
+    chain: scaling its updates would lose the small ones again. For several learning rates, use
+    `optax.partition`.
+
+    The noise depends only on `seed`, the step, and an element's place among the parameters. So
+    replicas stay identical, sharding under `jit` changes no bit, and a resumed run repeats.
 
     Args:
         learning_rate: A number, or a schedule.
-        b1: The decay of the gradient's mean.
-        b2: The decay of its mean square.
-        eps: Added to the root of that.
+        b1: The decay rate of the gradient's mean, at least 0 and less than 1.
+        b2: The decay rate of the gradient's mean square, in the same range.
+        eps: Added to the root of the mean square.
         weight_decay: A number or a schedule. It is multiplied by the learning rate.
         mask: Which parameters decay: a prefix of them that holds booleans, or a function of them
             that gives one. By default, all do.
-        seed: An integer from 0 to 2**32 - 1. With the step, it decides every rounding.
+        seed: An integer from 0 to `2**32 - 1`.
 
     Returns:
-        An Optax transformation, whose state has the structure of `optax.adamw`'s.
+        An Optax transformation, whose state has the structure of `optax.adamw`'s. Orbax saves it as
+        it is.
 
-    >>> params, optimizer = jnp.ones(100_000, jnp.bfloat16), adamw(1e-4)
-    >>> updates, _ = optimizer.update(params, optimizer.init(params), params)
-    >>> round(float(optax.apply_updates(params, updates).mean(dtype=float)), 4)
-    0.9999
+    Raises:
+        TypeError: If a parameter is in float16 or FP8, or if `b1` or `b2` is in 16 bits, where
+            0.999 rounds to 1 or near it. So give `optax.inject_hyperparams` the argument
+            `hyperparam_dtype=jnp.float32`.
+
+    Examples:
+        >>> import optax
+        >>> params, optimizer = jnp.ones(100_000, jnp.bfloat16), jaxbf16.adamw(1e-4)
+        >>> updates, _ = optimizer.update(params, optimizer.init(params), params)
+        >>> round(float(optax.apply_updates(params, updates).mean(dtype=float)), 4)
+        0.9999
     """
     _check_decay("b1", b1)
     _check_decay("b2", b2)

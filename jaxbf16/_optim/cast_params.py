@@ -40,23 +40,34 @@ SMALL_TABLE = 128 * 128  # Narrowing fewer elements than this saves nothing that
 def cast_params(
     params: Tree, dtype: DTypeLike = jnp.bfloat16, *, keep_float32: Selector | None = None
 ) -> Tree:
-    """Casts the float arrays of a pytree. Other leaves, and quantized ones, pass through.
+    """Casts a model's weights, their biases and its other large float arrays to `dtype`.
+
+    Integers, PRNG keys, quantized weights and leaves that are not arrays pass through. By default,
+    a cast to 16 bits also leaves these as they are:
+
+    - Norm layers: a class named `...Norm`, names such as `norm`, `ln_1`, `bn` and `batch_stats`,
+      and a leaf named `scale`.
+    - Routers, and tables whose precision matters: names such as `router`,
+      `e_score_correction_bias`, `A_log`, `dt_bias` and `inv_freq`.
+    - Any other vector, or oblong matrix of under 128 x 128 elements, unless it is named as a
+      layer's weight (`kernel`, `w1`, `up`, a matrix in a list) or as the bias beside one.
 
     On a device without bf16 this warns once, and casts nothing.
 
     Args:
         params: Any pytree, such as a Flax or Equinox model.
         dtype: bfloat16, float16 or float32.
-        keep_float32: The leaves to leave as they are: a regular expression that is searched in a
-            leaf's path (its keys joined by "."), or a predicate on `(path, leaf)`. The default
-            keeps norm layers, routers, tables such as `A_log` and rotary angles, and any vector or
-            small matrix that is not named as a layer's weight or bias.
+        keep_float32: The leaves to leave as they are, in place of the list above: a regular
+            expression that is searched in a leaf's path (its keys joined by "."), or a predicate on
+            `(path, leaf)`.
 
     Returns:
         A pytree of the same structure and shapes.
 
-    >>> jax.tree.map(lambda x: x.dtype.name, cast_params({"w": jnp.ones(2), "ln": jnp.ones(2)}))
-    {'ln': 'float32', 'w': 'bfloat16'}
+    Examples:
+        >>> params = jaxbf16.cast_params({"w": jnp.ones(2), "ln": jnp.ones(2)})
+        >>> jax.tree.map(lambda x: x.dtype.name, params)
+        {'ln': 'float32', 'w': 'bfloat16'}
     """
     narrow = check_dtype("cast_params: dtype", dtype, FLOATS)
     keeps = as_predicate("cast_params: keep_float32", keep_float32)

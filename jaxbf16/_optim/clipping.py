@@ -28,18 +28,25 @@ Number = int | float | np.number | np.ndarray | jax.Array
 def global_norm(tree: Any, *, sharded_over: Any = None) -> jax.Array:
     """The 2-norm of all float leaves together, in float32. No square overflows or vanishes.
 
+    Under a sharded `jit` it needs nothing more. Inside `shard_map`, a leaf is summed over the mesh
+    axes that its type varies on, and a replicated leaf counts once.
+
     Args:
         tree: Any mix of float leaves. Integers and PRNG keys are left out.
-        sharded_over: Inside `shard_map`, a leaf is summed over the mesh axes that its type varies
-            on. This overrides the types: a prefix of `tree` that holds axis names, tuples of them,
-            or None for what is replicated. It is needed under `pmap`, with `check_vma=False`, and
-            for gathered leaves.
+        sharded_over: The axes to sum over, where types do not show them: under `pmap`, with
+            `check_vma=False`, and for gathered leaves. It is a prefix of `tree` that holds axis
+            names, tuples of them, or None for what is replicated, such as
+            `{"embedding": None, "layers": ("stage", "tensor")}`.
 
     Returns:
         A float32 scalar.
 
-    >>> global_norm([jnp.ones(9, jnp.bfloat16), jnp.full(1, 4.0)])
-    Array(5., dtype=float32)
+    Raises:
+        ValueError: If `sharded_over` is not a prefix of `tree`.
+
+    Examples:
+        >>> jaxbf16.global_norm([jnp.ones(9, jnp.bfloat16), jnp.full(1, 4.0)])
+        Array(5., dtype=float32)
     """
     norm, unit = _norm_and_unit("global_norm", tree, sharded_over)
     return (norm / unit).astype(F32)

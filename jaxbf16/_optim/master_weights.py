@@ -20,9 +20,14 @@ def with_master_weights(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `optimizer` in float32, on copies of the parameters that it keeps in its state.
 
-    The updates are float32, and `optax.apply_updates` turns the parameters into exactly the rounded
-    copies. So pass `params` to `update`, and wrap the whole optimizer, last of all. Where a
-    parameter was changed from outside, as by loading or clipping it, its copy follows.
+    It must be the outermost transformation, outside `optax.apply_if_finite` too, and its `update`
+    needs `params`. The updates are float32, and `optax.apply_updates` turns each parameter into
+    exactly its rounded copy. `eqx.apply_updates` would turn the model into float32, so in Equinox
+    write `eqx.combine(optax.apply_updates(arrays, updates), model)`, where `arrays` is
+    `eqx.filter(model, eqx.is_inexact_array)`.
+
+    Where you change a parameter yourself, as by loading or clipping it, its copy follows. So
+    restore both the parameters and the state when you resume. Integers and PRNG keys pass through.
 
     Args:
         optimizer: Any Optax transformation.
@@ -31,10 +36,12 @@ def with_master_weights(
         An Optax transformation. Its state has the copies as `master`, and the state of `optimizer`
         as `inner`.
 
-    >>> params, gradients = jnp.ones(1, jnp.bfloat16), jnp.ones(1, jnp.bfloat16)
-    >>> optimizer = with_master_weights(optax.sgd(2**-10))
-    >>> optimizer.update(gradients, optimizer.init(params), params)[1].master
-    Array([0.99902344], dtype=float32)
+    Examples:
+        >>> import optax
+        >>> params, gradients = jnp.ones(1, jnp.bfloat16), jnp.ones(1, jnp.bfloat16)
+        >>> optimizer = jaxbf16.with_master_weights(optax.sgd(2**-10))
+        >>> optimizer.update(gradients, optimizer.init(params), params)[1].master
+        Array([0.99902344], dtype=float32)
     """
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TypeError(

@@ -34,12 +34,33 @@ def accumulate_gradients(
 ) -> Callable[[Any, Any], tuple[Any, Any]]:
     """`jax.value_and_grad(fn)`, averaged over equal parts of the batch, which run one at a time.
 
-    Gradients are added in float32. Each weight is quantized once for all the parts, and the GEMM
-    for its gradient adds to the total in place. That also holds under `autocast`, which goes around
-    `fn`, and for layers in a `scan` or a `checkpoint`.
+    Gradients are added in float32, whatever the parameters' dtype. Each part counts equally, even
+    if a mask leaves it fewer tokens. Put `autocast` inside this, and `monitor` outside.
+
+    It takes work out of the loop over the parts, also inside `scan`, `checkpoint`, `jit` and
+    `shard_map`:
+
+    - A weight is quantized once, unless it is made from the batch, gathered by `all_gather`, or
+      used inside `cond`, `while_loop` or a custom derivative. On a mesh, the head's weight is
+      quantized for each part too.
+    - The GEMM for a weight's gradient adds to the total in place, with no rounding. Adding takes
+      one more pass for the head, experts, `wgrad="bf16"`, a weight that is scaled before its
+      product or shared by all steps of a `scan`, and where devices sum it for each part.
+    - An embedding's gradient is added only to the rows that were read.
+
+    On a mesh, each device gets a share of every part, and a total is sharded like its parameter.
+    To divide the batch on automatic axes, each device briefly holds all of it. How often devices
+    sum a gradient depends on the parameters:
+
+    - Replicated, inside or around `shard_map`: once.
+    - Replicated on automatic axes: once on a GPU, where XLA moves a plain all-reduce out of the
+      loop. Scanned stacks, experts and the head are summed for each part.
+    - Replicated on explicit axes: once for dense FP8 weights, and otherwise as on automatic axes.
+    - Fully sharded: for each part, in the dtype that `jax.grad` would send. To sum once, each
+      device would have to hold the whole model's gradients.
 
     Args:
-        fn: Takes the parameters and a batch, and gives a scalar. It is pure, as for `jit`.
+        fn: A pure function that takes the parameters and a batch, and gives a scalar.
         microbatches: How many parts. The first holds the first rows of each of the batch's arrays.
         has_aux: Whether `fn` gives a pair, of that scalar and a pytree of arrays.
 
@@ -48,9 +69,14 @@ def accumulate_gradients(
         It gives the mean of the losses, and the mean of the gradients in float32. With `has_aux`,
         the loss comes in a pair, whose further arrays have a leading axis for the parts.
 
-    >>> w, x = jnp.bfloat16(1), jnp.arange(4, dtype=jnp.bfloat16)
-    >>> accumulate_gradients(lambda w, x: (w * x).mean(), 2)(w, x)
-    (Array(1.5, dtype=bfloat16), Array(1.5, dtype=float32))
+    Raises:
+        ValueError: When called, if the batch's arrays differ in length or cannot be cut into equal
+            parts on every device, or if a parameter is typed as reduced.
+
+    Examples:
+        >>> w, x = jnp.bfloat16(1), jnp.arange(4, dtype=jnp.bfloat16)
+        >>> jaxbf16.accumulate_gradients(lambda w, x: (w * x).mean(), 2)(w, x)
+        (Array(1.5, dtype=bfloat16), Array(1.5, dtype=float32))
     """
     if not callable(fn):
         raise TypeError(f"{NAME}: fn must be callable, got {type(fn).__name__}")
@@ -137,7 +163,7 @@ def _with_weights_quantized(
 
 
 def _placed_like(param: jax.Array, total: jax.Array | None) -> jax.Array:
-    """The mean gradient, sharded like its parameter: nothing else may tell XLA to shard it."""
+    """The mean gradient, sharded like its parameter. XLA may have no other reason to shard it."""
     dtype = F32 if is_narrow(param.dtype) else param.dtype
     if total is None:
         return jnp.zeros_like(param, dtype)
