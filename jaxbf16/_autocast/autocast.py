@@ -46,10 +46,10 @@ def autocast(
     reshaped, sliced, padded, repeated, multiplied by a scalar, gathered from other devices, joined
     with other weights or scanned over. A weight's path is its keys, joined by ".".
 
-    **Weights in FP8.** With `fp8` or `rules`, `fn` sees a `Quantized` or `Prequantized` leaf of
-    that argument as an array, and the default `skip` does not apply to it. If `fn` needs such a
-    leaf in its own class, pass it in another argument. `explain` reports a leaf that is quantized
-    again.
+    **Weights in FP8.** With `fp8` or `rules`, `fn` sees a `Quantized` leaf of that argument as an
+    array in `dtype`, and the default `skip` does not apply to it. A `Prequantized` is seen as the
+    array that it was made from, and its gradient flows back. If `fn` needs such a leaf in its own
+    class, pass it in another argument. `explain` reports a leaf that is quantized again.
 
     | Use of such a leaf | The leaf is |
     |---|---|
