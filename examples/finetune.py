@@ -1,13 +1,17 @@
 """Fine-tunes a Llama-family model on your text, in full or with LoRA over frozen FP8 weights.
 
-The model goes to --out, where generate.py and Transformers can load it. Ctrl-C saves the run, and
-the same command resumes it. After a crash it resumes from the last save, with the same result.
-A finished run is never written again.
+The model goes to --out, where generate.py and Transformers can load it. Ctrl-C or SIGTERM saves the
+run at the end of the step, and the same command resumes it. After a crash it resumes from the last
+save. Either way it ends with the bits of an unbroken run. A finished run is never written again.
 
 It takes the dense models that generate.py does, and trains on one device. The end of the text is
 held out, and its loss is reported as the run goes. Text files can be in UTF-8, in Windows-1252, or
 in UTF-16 with a byte order mark. A named file that is none of these is an error. In a folder, such
 files and hidden ones are skipped and counted.
+
+With --lora, the adapters are merged into the weights that they were trained over. By default those
+are in FP8, so the saved model keeps their rounding error, and the first loss is above the original
+model's. --precision bf16 avoids both.
 
     python examples/finetune.py
     python examples/finetune.py Qwen/Qwen3-1.7B --text notes/ --lora 16 --out my-model
