@@ -12,14 +12,14 @@ from jaxbf16._core.dtypes import DType
 
 
 def check_dtype(what: str, dtype: Any, allowed: Sequence[DType]) -> DType:
-    expected = " or ".join(map(str, allowed))
     try:
-        known = dtype is not None and jnp.dtype(dtype)
+        parsed = None if dtype is None else jnp.dtype(dtype)  # NumPy reads None as float64.
     except TypeError:
-        known = False
-    if known is False or known not in allowed:
-        raise TypeError(f"{what} must be {expected}, got {dtype if known is False else known}")
-    return jnp.dtype(dtype)
+        parsed = None
+    if parsed is None or parsed not in allowed:
+        expected = " or ".join(map(str, allowed))
+        raise TypeError(f"{what} must be {expected}, got {dtype if parsed is None else parsed}")
+    return parsed
 
 
 def check_array(
@@ -36,7 +36,7 @@ def check_array(
 
 
 def check_indices(what: str, x: object, *, min_ndim: int = 0) -> jax.Array:
-    """Gives them in int32. One that does not fit is clipped, and so stays out of range."""
+    """Gives indices in int32. One that does not fit is clipped, and so stays out of range."""
     largest = np.iinfo(np.int32).max
     if isinstance(x, np.ndarray | np.generic) and x.dtype in (np.int64, np.uint64):
         # JAX would drop the upper half of each.
@@ -62,7 +62,7 @@ def product_shape(op: str, a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int,
 
 
 def check_sharding(what: str, sharding: object, array: str, shape: tuple[int, ...]) -> Sharding:
-    """`array` names what it is to place."""
+    """Checks that `sharding` can place an array of that `shape`, which errors call `array`."""
     if not isinstance(sharding, Sharding):
         raise TypeError(
             f"{what} must be a Sharding, such as NamedSharding(mesh, spec), "

@@ -25,7 +25,7 @@ def path_of(keys: Any) -> str:
 
 
 def words_in(*names: str) -> list[str]:
-    """In lower case, from names in snake case or camel case."""
+    """Splits names in snake case or camel case into lower-case words."""
     return [word.lower() for name in names for word in _WORD.findall(name)]
 
 

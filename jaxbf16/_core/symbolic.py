@@ -18,12 +18,12 @@ def is_at_most(size: int, limit: int) -> bool:
 
 
 def with_stand_in(shape: Sequence[int], stand_in: int) -> tuple[int, ...]:
-    """A shape that can be compared, for it has that in place of each symbolic size."""
+    """The shape with `stand_in` for each symbolic size, so that its sizes can be compared."""
     return tuple(stand_in if is_symbolic(size) else size for size in shape)
 
 
 def scan_length(length: int) -> int | None:
-    """As `lax.scan` takes it. A symbolic one it reads from its operands."""
+    """The `length` argument of `lax.scan`, which must read a symbolic one from its operands."""
     return None if is_symbolic(length) else length
 
 

@@ -121,7 +121,7 @@ def contraction(
     x_axes, w_axes = _sort_axes(op, x.shape, w.shape, dimension_numbers)
 
     mesh = mesh_of_types(x, *map(jax.typeof, jax.tree.leaves(w)))
-    # A program need not show its mesh while it is traced.
+    # With `in_shardings` alone, a program is sharded though it has no mesh while it is traced.
     may_be_sharded = jax.device_count() > 1 if mesh.empty else is_partitioned(mesh)
 
     def apart(axes: list[int], shape: Sequence[int]) -> list[Group]:
@@ -132,7 +132,7 @@ def contraction(
     *n_folds, w_n = apart(w_axes.free, w.shape)
     n_folds = [[]] * (least_folds - len(k_folds) - len(n_folds)) + n_folds
 
-    # A weight stored [N, K] stays so: the quantize kernel transposes for nothing.
+    # A weight stored [N, K] stays so, because the quantize kernel transposes at no cost.
     transposed = min(w_k, default=-1) > max(w_n, default=-1)
     in_y = {axis: i for i, axis in enumerate(w_axes.free, x.ndim - len(x_axes.contracted))}
     shape = (*(x.shape[i] for i in x_axes.batch + x_axes.free), *(w.shape[i] for i in w_axes.free))
@@ -242,6 +242,7 @@ def _restore(
 
 
 def _order_batch(op: str, w: Quantized | Prequantized, axes: Axes, folds: int) -> Weight:
+    """`_regroup` for a weight in FP8, whose last two axes hold its blocks and so must stay."""
     matrix = [len(w.shape) - 2, len(w.shape) - 1]
     if len(axes.contracted) != 1 or sorted(axes.contracted + axes.free) != matrix:
         raise ValueError(

@@ -80,14 +80,17 @@ class Layer(abc.ABC):
 
     @property
     def in_fp8(self) -> bool:
-        """If not, it has no use for its recipe."""
+        """Whether it multiplies in FP8. A layer that does not ignores its recipe."""
         return True
 
     def with_outputs(self, change: Callable[[Output], Output]) -> Self:
         return dataclasses.replace(self, output=change(self.output))
 
-    def split(self, marked: Sequence[bool]) -> "list[Piece]":
-        """Smaller layers, if its results do not all depend on the weights that are `marked`."""
+    def split(self, selected: Sequence[bool]) -> "list[Piece]":
+        """Smaller layers, if only some of its results depend on the `selected` weights.
+
+        `vmap` and `grad` use them, so that the other results are neither mapped nor differentiated.
+        """
         return []
 
     # Each subclass names its own operands, and only `Any` lets the type checker accept that.
@@ -226,7 +229,7 @@ def _lower(
     ctx: LoweringContext, *leaves: IrValue, layer: Layer, structure: PyTreeDef
 ) -> Sequence[IrValue]:
     backend, platforms = layer.recipe.backend, ctx.platforms or ctx.module_context.platforms
-    # An exported program's callers name every custom call that they allow.
+    # Callers of `jax.export` list the custom calls that they allow, and old lists lack this one.
     on_one_gpu = [*platforms] == ["cuda"] and not (spans_devices(ctx) or is_for_export(ctx))
     call = layer.one_call(*structure.unflatten(ctx.avals_in)) if on_one_gpu else None
     if call and backend in ("auto", "cuda") and kernels_serve(layer.name, backend, "cuda"):
@@ -237,7 +240,10 @@ def _lower(
 
 
 def _pruned(fn: Callable[..., list[jax.Array]], *leaves: jax.Array) -> list[jax.Array]:
-    """Nothing else prunes what a lowering rule traces, such as a weight's second orientation."""
+    """Runs `fn` without its dead code, such as a weight's unused second orientation.
+
+    JAX prunes a program before it lowers it, but not what a lowering rule then traces.
+    """
     traced = jax.make_jaxpr(fn)(*leaves)
     pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
     return jax.core.eval_jaxpr(pruned, traced.consts, *leaves)
@@ -275,8 +281,8 @@ def _batch(
             return leaf
         # The gradient of a broadcast is a sum, which must not be narrow.
         wide = leaf.astype(F32) if axis is None and leaf.dtype in NARROW else leaf
-        mapped = batching.bdim_at_front(wide, axis, axis_data.size, axis_data.explicit_mesh_axis)
-        return jnp.moveaxis(mapped.astype(leaf.dtype), 0, position)
+        in_front = batching.bdim_at_front(wide, axis, axis_data.size, axis_data.explicit_mesh_axis)
+        return jnp.moveaxis(in_front.astype(leaf.dtype), 0, position)
 
     def with_sharded_axis(output: Output) -> Output:
         if (spec := output.spec) is None:
@@ -298,7 +304,7 @@ def _jvp(
     perturbed = [
         _has_gradient(primals[i]) and not isinstance(tangents[i], ad.Zero) for i in first_leaves
     ]
-    # Every result moves with the activation.
+    # Every result depends on the activation, so a layer can be split only while that is constant.
     if not perturbed[layer.weight_positions[0] - 1] and (pieces := layer.split(perturbed)):
         return _piece_by_piece(_jvp, pieces, structure, primals, tangents)
     if not any(perturbed):
@@ -310,6 +316,7 @@ def _jvp(
         results, residuals = _forward((layer, tuple(perturbed)), operands)
     result_types = tuple(jax.typeof(y).to_tangent_aval() for y in results)
 
+    # `Linearization` says what the anchors are for.
     watched = [i for i in layer.weight_positions if perturbed[i] and monitoring.value]
     anchors = {i: lax.stop_gradient(primals[first_leaves[i]]).sum() for i in watched}
     kept, form = jax.tree.flatten((residuals, anchors))

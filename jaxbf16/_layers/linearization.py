@@ -47,7 +47,7 @@ class Linearization:
     Attributes:
         kept: The structure of the residuals and the anchors. An anchor is a scalar that was made
             from a weight. Tied to dw, it shows `monitor` whose gradient that is.
-        types: Those of the layer's operands.
+        types: The types of the layer's operands.
     """
 
     layer: Differentiable
@@ -60,6 +60,7 @@ class Linearization:
         return _primitive.bind(*operands, of=self)
 
     def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Separates the leaves that were kept from the tangents."""
         return operands[: self.kept.num_leaves], operands[self.kept.num_leaves :]
 
 

@@ -94,6 +94,7 @@ def matmul(x: ArrayLike, w: WeightLike, *, recipe: Recipe = DEFAULT_RECIPE) -> j
 
 
 def check_matrix(what: str, given: WeightLike, x: jax.Array) -> Weight:
+    """Checks a weight, in any form, for `x @ w`."""
     w = check_weight(what, given)
     if len(w.shape) != 2 or w.shape[0] != x.shape[-1]:
         raise ValueError(
@@ -181,6 +182,7 @@ class Matmul(Layer):
         return [sum(rest, first).astype(self.output.dtype)]
 
     def prepare_x(self, x: jax.Array, w: Weight, for_dw: bool) -> Operand:
+        """x for the forward product, and if `for_dw`, in the form that is kept for dw."""
         recipe, token_ndim = self.recipe, x.ndim - len(w.shape) + 1
         if for_dw and self.keeps_blocks(x, w):
             op = self.quantizer(recipe.forward_dtype, token_ndim, X_BLOCKS[recipe.wgrad])
@@ -194,7 +196,7 @@ class Matmul(Layer):
     def quantizer(
         self, dtype: DTypeLike, token_ndim: int, column_major: Block | None = None
     ) -> Quantize:
-        """For x or dy, each of which has size 1 along the other's folds."""
+        """The op that quantizes x or dy. Each of those has size 1 along the other's folds."""
         folds = self.folds and ("c",) * len(self.folds) + (None,) * (token_ndim - 1)
         return dataclasses.replace(quantizer(self.recipe, dtype, ROW, column_major), folds=folds)
 
@@ -274,7 +276,7 @@ class Matmul(Layer):
 
     @property
     def folds_of_dx(self) -> Folds:
-        """That GEMM's K is the layer's N."""
+        """The folds as dx's GEMM sees them: it contracts the layer's N, and keeps its K."""
         return tuple("k" if label == "n" else "n" for label in self.folds)
 
     def _decoded_w(self, w: GemmWeight | jax.Array) -> jax.Array:

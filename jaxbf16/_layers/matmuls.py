@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -85,7 +86,8 @@ class Matmuls(Layer):
     """Takes x, and a weight for each of `parts`. Those have the layer's own recipe.
 
     Attributes:
-        places: Those of its weights, for `weights_scope`. It may be a piece of another layer.
+        places: The positions of its weights, for `weights_scope`. If it is a part of another layer,
+            they count among that layer's weights.
     """
 
     name = "matmuls"
@@ -106,18 +108,17 @@ class Matmuls(Layer):
     def with_outputs(self, change: Callable[[Output], Output]) -> Self:
         return self.of([part.with_outputs(change) for part in self.parts], self.places)
 
-    def split(self, marked: Sequence[bool]) -> list[Piece]:
-        groups = [[i for i, own in enumerate(marked[1:]) if own == side] for side in (True, False)]
-        return (
-            [Piece(self._only(g), [0, *(1 + i for i in g)], g) for g in groups]
-            if all(groups)
-            else []
-        )
+    def split(self, selected: Sequence[bool]) -> list[Piece]:
+        of_weights = selected[1:]
+        groups = [[i for i, own in enumerate(of_weights) if own == side] for side in (True, False)]
+        if not all(groups):
+            return []
+        return [Piece(self._only(g), [0, *(1 + i for i in g)], g) for g in groups]
 
     def _only(self, group: Sequence[int]) -> Self:
         return self.of([self.parts[i] for i in group], [self.places[i] for i in group])
 
-    def scope(self, *parts: int) -> Any:
+    def scope(self, *parts: int) -> AbstractContextManager[None]:
         return weights_scope(*(self.places[i] for i in parts))
 
     def one_call(self, x: Shaped, *weights: Weight) -> Callable[..., list[jax.Array]] | None:
@@ -160,7 +161,7 @@ class Matmuls(Layer):
     def pull_back(
         self, residuals: SharedResiduals, dys: dict[int, Operand], types: Sequence[ShapedArray]
     ) -> list[jax.Array | None]:
-        """dx and each dw. `dys` holds those of the parts whose results have a gradient."""
+        """dx and each dw. `dys` has an entry for each part whose result has a gradient."""
         (x, weights), (x_type, *w_types) = residuals, types
 
         def dw(i: int) -> jax.Array | None:
@@ -255,7 +256,7 @@ class Matmuls(Layer):
         gemms = tuple(part.weight_gemm(*pair, Output(F32)) for pair in pairs)
         op = (
             SummedGemm(recipe.backend, output, gemms)
-            if gemms[1:]
+            if len(gemms) > 1
             else dataclasses.replace(gemms[0], output=output)
         )
         return folded(op, part.folds_of_dx), jax.tree.leaves(pairs)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh
@@ -108,7 +107,7 @@ def ragged_dot(
     if out_sharding is not None:
         mesh = mesh_of(x, w)
         spec = check_out_sharding("ragged_dot", out_sharding, (len(x), w.shape[2]), mesh)
-    return RaggedDot(recipe, Output(dtype, spec))(x, w, sizes.astype(jnp.int32))[0]
+    return RaggedDot(recipe, Output(dtype, spec))(x, w, sizes)[0]
 
 
 class GroupedResiduals(NamedTuple):

@@ -68,19 +68,18 @@ class Recipe:
     batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        # Dtypes have several spellings, and equal recipes must hash alike.
+        # Dtypes and bools have several spellings, and equal recipes must hash alike.
         for name in ("forward_dtype", "gradient_dtype"):
             object.__setattr__(
                 self, name, check_dtype(f"Recipe: {name}", getattr(self, name), FP8S)
             )
-        check_bool("Recipe: power_of_two", self.power_of_two)
+        for name in ("power_of_two", "batch_invariant"):
+            object.__setattr__(self, name, check_bool(f"Recipe: {name}", getattr(self, name)))
         for name, allowed in (("dgrad", ("fp8", "bf16")), ("wgrad", ("vector", "tile", "bf16"))):
             if (value := getattr(self, name)) not in allowed:
                 raise ValueError(f"Recipe: {name} must be one of {allowed}, got {value!r}")
         check_backend("Recipe", self.backend, Fp8Gemm.native_backends)
-        invariant = check_bool("Recipe: batch_invariant", self.batch_invariant)
-        object.__setattr__(self, "batch_invariant", invariant)
-        if invariant and self.backend == "cublaslt":
+        if self.batch_invariant and self.backend == "cublaslt":
             raise ValueError(
                 "Recipe: batch_invariant needs the 'auto', 'cuda' or 'xla' back end, got "
                 "'cublaslt', which may order its sums by the number of tokens"

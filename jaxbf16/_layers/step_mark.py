@@ -1,4 +1,9 @@
-"""A gradient for the scales of a `Prequantized`, by which an optimizer's step on one shows."""
+"""Makes an optimizer's step on a `Prequantized` detectable.
+
+Such a step would update the source array, which no product reads, and so training would silently do
+nothing. So one of the two copies of the scales gets a tiny gradient, the mark. A step then makes
+the copies differ, and `Prequantized` raises an error when it is built from them.
+"""
 
 import functools
 import math

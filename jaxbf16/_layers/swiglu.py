@@ -89,16 +89,18 @@ def swiglu(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SwigluResiduals:
-    """Where the two products are kept, the hidden activation is not, for it follows from them.
+    """What the forward pass keeps.
 
     Attributes:
-        remakes: The form in which the backward pass makes that again for dw, if it does.
+        products: The gate's product and up's, unless only the last weight has a gradient. The
+            hidden activation follows from them, and so is not kept beside them.
+        hidden_for_dw: The form in which the backward pass recomputes that activation, if it does.
     """
 
     of_products: SharedResiduals
     of_down: Residuals
     products: Sequence[jax.Array] | None
-    remakes: Literal["blocks", "array", None] = dataclasses.field(metadata={"static": True})
+    hidden_for_dw: Literal["blocks", "array", None] = dataclasses.field(metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,8 +152,8 @@ class Swiglu(Layer):
         if not for_dh:
             return [y], SwigluResiduals(of_products, of_down, None, None)
         in_blocks = self._down.keeps_blocks(products[0], w_down)
-        remakes: Any = ("blocks" if in_blocks else "array") if for_down else None
-        return [y], SwigluResiduals(of_products, of_down, products, remakes)
+        hidden_for_dw: Any = ("blocks" if in_blocks else "array") if for_down else None
+        return [y], SwigluResiduals(of_products, of_down, products, hidden_for_dw)
 
     def backward(
         self,
@@ -165,7 +167,7 @@ class Swiglu(Layer):
             return [None, None, None, d_down]
         first_two, h_type = self._first_two(x_type.dtype), jax.typeof(products[0])
         token_ndim = first_two.token_ndim(types)
-        dy = down.prepare_dy(cotangents[0], residuals.remakes == "blocks", token_ndim)
+        dy = down.prepare_dy(cotangents[0], residuals.hidden_for_dw == "blocks", token_ndim)
         dys, hidden = self._prepare_gradients(residuals, dy, down_type, token_ndim)
         d_down = None if hidden is None else down.dw(hidden, dy, h_type, down_type)
         others = first_two.pull_back(residuals.of_products, dict(enumerate(dys)), types[:3])
@@ -229,16 +231,18 @@ class Swiglu(Layer):
         products, w, hidden, to_blocks = residuals.products, residuals.of_down.w, None, None
         assert products
         assert w is not None
-        if residuals.remakes == "blocks":
+        if residuals.hidden_for_dw == "blocks":
             to_blocks = self._to_hidden(None, X_BLOCKS[recipe.wgrad])
-        elif residuals.remakes:
+        elif residuals.hidden_for_dw:
             [hidden] = swiglu_terms(*products)
             hidden = hidden.astype(BF16) if recipe.wgrad == "bf16" else hidden
         if x_in_blocks and isinstance(w, GemmWeight):
             both_ways = quantizer(recipe, recipe.gradient_dtype, ROW, COLUMN)
             op = QuantizeSwiglu.like(both_ways, terms=2, of_product=to_blocks and to_blocks.plain())
             results = self._quantize_gradients(op, products, dy, w, w_type, token_ndim)
-            return [Operand(*results[:2]), Operand(*results[2:4])], (*results[4:], hidden)[0]
+            if to_blocks:
+                hidden = results[4]
+            return [Operand(*results[:2]), Operand(*results[2:4])], hidden
         if to_blocks:
             [hidden] = quantize_tokens(to_blocks, products, token_ndim)
         terms = swiglu_terms(*products, self._down.dx(dy, w, jax.typeof(products[0]), w_type))

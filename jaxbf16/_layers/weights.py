@@ -114,7 +114,7 @@ def _was_stepped(w: Prequantized) -> bool:
     Gradients and an optimizer's moments have this class too. Their second copy is zeros.
     """
     scales = [getattr(q, "scales", None) for q in (w._as_is, w._swapped)]
-    if not all(map(_is_at_hand, scales)) or np.shape(w._source)[-2:] != w._matrix:
+    if not all(map(_is_readable, scales)) or np.shape(w._source)[-2:] != w._matrix:
         return False
     first, second = jax.device_get(scales)
     if first.ndim < 2 or first.shape != second.mT.shape:
@@ -122,7 +122,8 @@ def _was_stepped(w: Prequantized) -> bool:
     return bool(((second.mT > 0) & (first != second.mT)).any())
 
 
-def _is_at_hand(x: object) -> bool:
+def _is_readable(x: object) -> bool:
+    """Whether it is an array whose values this process can fetch."""
     if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array):
         return False
     return x.is_fully_addressable and not x.is_deleted()
@@ -139,9 +140,10 @@ def marked(w: Form) -> Form:
 
 
 def first_order_only(layer: str, w: Weight) -> Weight:
-    """For a derivative's rule, in which no product reads the source of a `Prequantized`.
+    """The same weight, for a derivative's rule. Differentiating that rule again raises an error.
 
-    A second derivative would take that for zero. Tied to what the products do read, it raises.
+    No product reads the source of a `Prequantized`, so a second derivative would silently be zero.
+    This ties the source to the arrays that the products do read.
     """
     if not isinstance(w, Prequantized) or not isinstance(w._source, jax.core.Tracer):
         return w
@@ -164,7 +166,7 @@ def _tied_jvp(layer: str, primals: Any, tangents: Any) -> Any:
 
 
 def labels_of_leaves(w: Weight, labels: Labels) -> list[Labels]:
-    """Those of the last two axes of each leaf, if the weight's own are `labels`."""
+    """The labels of the last two axes of each leaf, if those of the weight are `labels`."""
     if not isinstance(w, Prequantized):
         return [labels] * len(jax.tree.leaves(w))
     return [labels] * 3 + [labels[::-1]] * 2 + [labels] * (w._wide is not None)
@@ -200,7 +202,7 @@ class GemmWeight:
     """An FP8 weight that a product contracts along its last axis, or if `swapped`, the other."""
 
     q: Quantized
-    dtype: DType = dataclasses.field(metadata={"static": True})  # q may hold its bits.
+    dtype: DType = dataclasses.field(metadata={"static": True})  # `q.values` may be integer bits.
     swapped: bool = dataclasses.field(default=False, metadata={"static": True})
 
 

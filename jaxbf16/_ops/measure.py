@@ -29,7 +29,7 @@ from jaxbf16._sharding.plan import Plan, Signature
 def measure(quantizer: Quantize, x: jax.Array) -> list[Totals]:
     """For each of the quantizer's layouts, totals in the shape of its scales."""
     blocks = tuple(dict.fromkeys(quantizer.blocks))  # The layout does not change a block's numbers.
-    second = blocks[1] if blocks[1:] else None
+    second = blocks[1] if len(blocks) > 1 else None
     plain = Quantize(quantizer.backend, quantizer.dtype, quantizer.power_of_two, blocks[0], second)
     results = Measure(quantizer.backend, plain)(lax.stop_gradient(x))
     by_block = {block: Totals(*results[COUNT * i :][:COUNT]) for i, block in enumerate(blocks)}
@@ -108,6 +108,7 @@ class Measure(Op):
 
 
 def _compare(x: jax.Array, q: Quantized) -> Sequence[jax.Array]:
+    """The fields of `Totals` for each block of q, which was quantized from x."""
     is_nonzero, is_finite = ~(abs(x) < SMALLEST_SCALE), jnp.isfinite(x)
     exact, rounded = x * spread(1 / q.scales, q.block, x.shape), q.values.astype(F32)
     amax = in_blocks(jnp.where(is_finite & is_nonzero, abs(x), 0), q.block).max((-3, -1))

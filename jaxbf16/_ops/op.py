@@ -76,7 +76,7 @@ def over_batch(
     batch_ndim: int,
     results: Sequence[Result],
 ) -> list[jax.Array]:
-    """Runs `one` without the batch axes, on one entry after another, for each needs much memory.
+    """Runs `one` on each entry of the batch axes in turn, because `vmap` would take more memory.
 
     What it gives is reshaped to `results`. If an operand is empty, those are zeros.
     """
@@ -135,7 +135,7 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def xla(self, *operands: Any) -> Sequence[jax.Array]:
-        """The op in plain JAX. It alone must take empty operands."""
+        """The op in plain JAX. Only this back end is ever given empty operands."""
 
     def result_specs(self, derived: Sequence[Spec]) -> Sequence[Spec]:
         """The results' explicit mesh axes, given those that follow from the signature."""
@@ -231,7 +231,7 @@ class Output:
         return sums.needs_safe_sum(self.dtype, self.bf16_sums)
 
     def of_gradient(self, aval: ShapedArray) -> "Output":
-        """That of the GEMM for an operand's gradient, which has the operand's type."""
+        """The output of the GEMM that gives the gradient of an operand of type `aval`."""
         on_mesh = self.gradients_on_mesh if aval.dtype == F32 else None
         return Output(aval.dtype, spec_of(aval), self.bf16_sums, on_mesh)
 
@@ -245,9 +245,11 @@ class Factor(NamedTuple):
     """An FP8 operand of a GEMM, as `monitor` sees it.
 
     Attributes:
-        position: That of its scales among the operands, or of its array if the GEMM quantizes it.
+        name: "x", "w" or "dy", or for `fp8_gemm`, "a" or "b".
+        position: Where its scales are among the op's operands, or its array if the op quantizes it.
         measure: Gives its totals, in any shape, from the GEMM's operands alone.
-        product: Which of the op's products it is in, if not all the earlier ones are in FP8.
+        product: The number of its product in the op. It is needed only where some earlier
+            products are not in FP8, and so have no factors.
     """
 
     name: str
@@ -270,7 +272,7 @@ class Gemm(Op):
         return "FP8"
 
     def factors(self, *operands: Any) -> list[Factor]:
-        """Two for each of its FP8 products: x and w, dy and w, x and dy, or a and b."""
+        """The two operands of each of its FP8 products: x and w, dy and w, x and dy, or a and b."""
         return []
 
     def weight_position(self) -> int | None:
@@ -347,7 +349,10 @@ def _run(op: Op, *operands: jax.Array) -> Sequence[jax.Array]:
 
 
 def _rounded_on_mesh(op: Gemm, dtype: DType, *operands: jax.Array) -> list[jax.Array]:
-    """The cast back comes after the op's sum and after any gather that XLA adds to it."""
+    """Runs the op with a result in `dtype`, and casts that back.
+
+    So the narrow result is what crosses devices, in the op's sum and in any gather that XLA adds.
+    """
     output = dataclasses.replace(op.output, dtype=dtype, dtype_on_mesh=None)
     return [y.astype(op.output.dtype) for y in dataclasses.replace(op, output=output)(*operands)]
 

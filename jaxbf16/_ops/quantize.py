@@ -189,7 +189,7 @@ class Quantize(QuantizingOp):
 
     @property
     def quantizers(self) -> list["Quantize"]:
-        """What it does to each of its `sources`."""
+        """The plain quantizer for each of its `sources`."""
         return [self.plain()]
 
     def sources(self, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -236,7 +236,11 @@ class Quantize(QuantizingOp):
         return [y for block in self.blocks for y in self.encode(x, block, Cuts())]
 
     def encode(self, x: jax.Array, block: Block, cuts: Cuts) -> tuple[jax.Array, jax.Array]:
-        """The values of a window and the scales of the whole, in plain JAX."""
+        """Gives values and scales, in plain JAX.
+
+        With `cuts`, x is one device's window. The values are that window's, and the scales are the
+        whole array's.
+        """
         sign, magnitude = _sign_and_magnitude(x)
         scales = self._scales(cuts.maxima(_block_maxima(magnitude, block), x.dtype))
         invert = _reciprocal_of_power_of_two if self.power_of_two else _reciprocal

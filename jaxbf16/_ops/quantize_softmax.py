@@ -22,7 +22,7 @@ def replaced_at_labels(x: jax.Array, labels: jax.Array, values: jax.Array) -> ja
 def logit_gradient(
     terms: jax.Array, factors: jax.Array, labels: jax.Array, at_labels: jax.Array
 ) -> jax.Array:
-    """The terms from `SoftmaxGemm`, times a factor for each 1x128 block, but at the labels."""
+    """The terms from `SoftmaxGemm`, scaled by 1x128 blocks, with `at_labels` put in."""
     scaled = terms.astype(F32) * spread(factors, ROW, terms.shape)
     return replaced_at_labels(scaled, labels, at_labels)
 

@@ -54,7 +54,7 @@ class Totals(NamedTuple):
         return Totals(*(jnp.full(shape, x) for x in (amax, *shares)))
 
 
-COUNT = len(Totals._fields)
+COUNT = len(Totals._fields)  # An op gives each `Totals` as so many separate results.
 
 
 @jax.jit(static_argnums=1)
@@ -72,5 +72,5 @@ def _merged(totals: Totals, amax: jax.Array, of_each: jax.Array, add: Reduce) ->
 
 
 def squared_ratio(a: jax.Array, b: jax.Array) -> jax.Array:
-    """XLA would multiply by `1 / b`, which vanishes near the top of float32's range."""
+    """`(a / b) ** 2`. XLA would divide by way of `1 / b`, which vanishes for the largest b."""
     return jnp.exp2(2 * (jnp.log2(jnp.maximum(a, TINY)) - jnp.log2(jnp.maximum(b, TINY))))

@@ -58,7 +58,7 @@ def kernels_serve(op: str, requested: Backend, platform: str) -> bool:
 
 
 def multiprocessor_count() -> int:
-    """That of this machine's GPU, or an H100's if the program is for another machine."""
+    """The SMs of this machine's GPU, or of an H100 if the program is for another machine."""
     device = _local_gpu()
     return SMS_OF_H100_SXM if device is None else device.core_count
 

@@ -135,7 +135,8 @@ def partitioned_call(
     """Emits a call that XLA's partitioner replaces with one device's program.
 
     Args:
-        key: Says all that decides that program, beside the operands' types and shardings.
+        key: Identifies that program. Calls with one key, and with the same types and shardings of
+            their operands, must need the same program.
         factors: A name for each axis of each operand, and of each result, for propagation.
         partition: Takes the shardings of operands and results that XLA proposes. Returns a mesh,
             the function of local arrays, and lists of the results' and operands' shardings. It is
@@ -191,7 +192,11 @@ def register_dce_rule(
     primitive: Primitive,
     rule: Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]],
 ) -> None:
-    """`rule` takes which results are used, and the equation."""
+    """Registers how to prune an equation of `primitive` whose results are partly unused.
+
+    `rule` takes which results are used, and the equation. It gives which operands are needed, and
+    the equation to keep, if any.
+    """
     # JAX 0.12 also passes which references are live, between those two.
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
@@ -285,7 +290,7 @@ def has_side_effect(eqn: Eqn) -> bool:
 
 
 def reads_an_effect(eqn: Eqn) -> bool:
-    """Whether it is first-order, with a side effect and a result, as `io_callback` is."""
+    """Whether it has a side effect and a result but no inner program, as `io_callback` does."""
     is_first_order = not any(core.jaxprs_in_params(eqn.params))
     return has_side_effect(eqn) and bool(eqn.outvars) and is_first_order
 

@@ -49,7 +49,7 @@ class Shards(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Its labels count from this device's first class, and are -1 for the classes of another."""
+    """Some tokens. Labels count from this device's first class, and are -1 for another device's."""
 
     x: jax.Array
     labels: jax.Array
@@ -206,7 +206,7 @@ class ChunkedCrossEntropy(Gemm, Composite):
         coefficients: jax.Array,
         classes: jax.Array,
     ) -> Chunk:
-        """A stack of them. Tokens that pad the last have no weight."""
+        """All the chunks, stacked. The tokens that pad the last one have a coefficient of zero."""
         tokens, width = labels.size, x.shape[-1]
         own = labels.ravel() - classes[0]
         own = jnp.where((labels.ravel() >= 0) & (own >= 0) & (own < len(classes)), own, -1)
@@ -243,7 +243,10 @@ class ChunkedCrossEntropy(Gemm, Composite):
 
 
 def _count_and_length(tokens: int, width: int, most: int) -> tuple[int, int]:
-    """With at most twice as many tokens as features, the logits take about the memory of dw."""
+    """How many chunks there are, and how many tokens each has.
+
+    A chunk has at most twice as many tokens as features, so its logits take about the memory of dw.
+    """
     count = math.ceil(tokens / min(max(2 * width // BLOCK, 1) * BLOCK, most))
     return count, tokens if count == 1 else math.ceil(tokens / count / BLOCK) * BLOCK
 
@@ -257,19 +260,19 @@ def _joined(parts: Sequence[Sequence[jax.Array]]) -> list[jax.Array]:
 
 
 def _with_dw(
-    step: Step, dx: Dx, chunks: Chunk, way: WeightGradient, dtype: DType
+    step: Step, dx: Dx, chunks: Chunk, wgrad: WeightGradient, dtype: DType
 ) -> tuple[list[jax.Array], jax.Array]:
     """The losses and any dx of all the tokens, and dw."""
-    if len(chunks.x) == 1 or way.can_hold(*chunks.x.shape):
-        of_tokens, dw = _holding_all(step, dx, chunks, way, dtype)
+    if len(chunks.x) == 1 or wgrad.can_hold(*chunks.x.shape):
+        of_tokens, dw = _holding_all(step, dx, chunks, wgrad, dtype)
     else:
         # The first chunk makes dw, which spares a pass that would fill it with zeros.
-        first, dw = _holding_all(step, dx, jax.tree.map(lambda x: x[:1], chunks), way, F32)
+        first, dw = _holding_all(step, dx, jax.tree.map(lambda x: x[:1], chunks), wgrad, F32)
         first, dw, chunks = lax.optimization_barrier((first, dw, chunks))
 
         def add(before: jax.Array, chunk: Chunk) -> tuple[jax.Array, list[jax.Array]]:
             losses, (for_dx, for_dw) = step(chunk)
-            return way.product(way.hold(None, for_dw, 0, 1), F32, before), [losses, *dx(for_dx)]
+            return wgrad.product(wgrad.hold(None, for_dw, 0, 1), F32, before), [losses, *dx(for_dx)]
 
         dw, others = lax.scan(add, dw, jax.tree.map(lambda x: x[1:], chunks))
         of_tokens = _joined([first, _flattened(others)])
@@ -278,20 +281,21 @@ def _with_dw(
 
 
 def _holding_all(
-    step: Step, dx: Dx, chunks: Chunk, way: WeightGradient, dtype: DType
+    step: Step, dx: Dx, chunks: Chunk, wgrad: WeightGradient, dtype: DType
 ) -> tuple[list[jax.Array], jax.Array]:
+    """`_with_dw` for chunks whose operands are all held, so that dw is one GEMM."""
     count, results = len(chunks.x), []
     held: Any = None
     for i in range(count):
         losses, (for_dx, for_dw) = step(jax.tree.map(operator.itemgetter(i), chunks))
         # If the same gradient serves dx, that is one GEMM over all the chunks too.
         dx_waits = for_dx is for_dw[1]
-        own, held = [losses, *([] if dx_waits else dx(for_dx))], way.hold(held, for_dw, i, count)
+        own, held = [losses, *([] if dx_waits else dx(for_dx))], wgrad.hold(held, for_dw, i, count)
         # XLA could start the next chunk while it holds this one's logits.
         own, held, chunks = lax.optimization_barrier((own, held, chunks))
         results.append(own)
     late = dx(_flattened(held)[1]) if dx_waits else []
-    return _joined(results) + late, way.product(held, dtype)
+    return _joined(results) + late, wgrad.product(held, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

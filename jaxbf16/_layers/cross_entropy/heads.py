@@ -116,12 +116,8 @@ class Fp8Head:
     def __init__(
         self, w: Weight, transposed: bool, softcap: float | None, needed: Needed, recipe: Recipe
     ) -> None:
-        self.transposed, self.softcap, self.needed, self.recipe = (
-            transposed,
-            softcap,
-            needed,
-            recipe,
-        )
+        self.transposed, self.softcap = transposed, softcap
+        self.needed, self.recipe = needed, recipe
         self.classes = w.shape[0 if transposed else 1]
         forward, backward = for_gemms(
             w, recipe, transposed=transposed, may_be_gathered=False, for_dx=needed.dx is not None
@@ -170,7 +166,7 @@ class Fp8Head:
 
 
 def dy_quantizer(recipe: Recipe, needed: Needed) -> QuantizeSoftmax:
-    """It has a layout for each gradient that is needed in FP8, and so perhaps none.
+    """The op that quantizes the logits' gradient, with a layout for each FP8 product, if any.
 
     The label's entry is the largest of its block, and nearly the same for every token. A scale
     that is a power of two would round all of those in one direction, by up to 6%.
@@ -190,7 +186,7 @@ def _einsum(dtype: DType, a: str, b: str, out: str, *operands: jax.Array) -> jax
 
 
 def _maxima_and_sums(logits: jax.Array) -> Sequence[jax.Array]:
-    """Those of `Logits`, in one pass."""
+    """The first two fields of `Logits`, from one pass over the logits."""
     lowest, span = np.finfo(np.float32).min, min(logits.shape[1], SPAN)
     edges = [(0, 0), (0, -logits.shape[1] % span)]
     spans = jnp.pad(logits, edges, constant_values=lowest).reshape(len(logits), -1, span)

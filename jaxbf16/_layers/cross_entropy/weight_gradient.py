@@ -19,7 +19,7 @@ from jaxbf16._ops.op import Output
 
 
 class WeightGradient(Protocol):
-    """A chunk's operands are `(x[T, K], dy[T, V])`. dw may have the padding of dy."""
+    """Computes dw from each chunk's `(x[T, K], dy[T, V])`. dw may have the padding of dy."""
 
     def can_hold(self, count: int, length: int, width: int) -> bool:
         """Whether one GEMM can take so many chunks, whose dy is no larger than a float32 dw."""

@@ -134,7 +134,7 @@ def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Residuals:
-    """`operands` lacks only dy."""
+    """The operands of the backward pass, but for dy, and which gradients it must give."""
 
     operands: Backward
     perturbed: tuple[bool, ...] = dataclasses.field(metadata={"static": True})
@@ -178,11 +178,13 @@ class Moe(Layer):
             experts -= lax.axis_index(self.axes) * count
         numbers = lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), len(batch) + 1)
 
-        # Under expert parallelism that XLA arranges, the products are no residuals.
+        # If XLA shards the experts, the products are not kept, and the backward pass remakes them.
         of_experts = (spec_of(jax.typeof(w.q.values))[-3] for w in (gate, up, down))
         is_parallel = on_mesh and any(shard_count(mesh, axes) > 1 for axes in of_experts)
         may_be_parallel = shard_count(mesh, mesh.auto_axes) > 1
-        fields = 1 + may_be_parallel if any(perturbed) and not is_parallel else 0
+        fields = 0  # Of `Kept`.
+        if any(perturbed) and not is_parallel:
+            fields = 2 if may_be_parallel else 1
         leaves, structure = jax.tree.flatten(Forward(experts, weights, inputs, down, numbers))
         token_ndim = experts.ndim - len(batch) - 1
         op = ForwardPass(
@@ -247,6 +249,7 @@ class Moe(Layer):
         return jax.tree.map(lambda x: Gather(self.axes, axis)(jnp.expand_dims(x, axis)), of_tokens)
 
     def _to_owners(self, parts: jax.Array, axis: int) -> jax.Array:
+        """Undoes `_from_all`: each device gets the sum of all the parts of its own tokens."""
         scatter = Scatter(self.axes, axis, in_order=self.recipe.batch_invariant)
         return scatter(parts).squeeze(axis) if self.axes else parts
 

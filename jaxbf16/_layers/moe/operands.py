@@ -41,11 +41,11 @@ class Kept(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """What no wanted gradient needs is None. The operands of a bf16 product are arrays.
+    """A field is None if no wanted gradient needs it. The operands of a bf16 product are arrays.
 
     Attributes:
         dy: In 1x128 blocks. Like x for dw, it is gathered in FP8, and then quantized again.
-        inputs: On a mesh, from these it makes the products that were not kept.
+        inputs: On a mesh, the operands from which it recomputes the products that were not kept.
     """
 
     experts: jax.Array
@@ -72,5 +72,5 @@ class Wanted(NamedTuple):
 
     @property
     def dws(self) -> dict[int, DType]:
-        """By the weight's position among the three."""
+        """The dtype of each wanted dw, by its weight's position among the three."""
         return {i: dtype for i, dtype in enumerate(self[2:]) if dtype is not None}

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 from jax.tree_util import PyTreeDef
 
 from jaxbf16._core.dtypes import Shaped
-from jaxbf16._layers.moe import factors, sm90
+from jaxbf16._layers.moe import monitored, sm90
 from jaxbf16._layers.moe.operands import Backward, Forward, Inputs, Kept, Wanted
 from jaxbf16._layers.moe.plain import PlainExperts
 from jaxbf16._layers.recipe import Recipe
@@ -44,7 +44,7 @@ class Pass(Gemm, Composite):
 
     @abc.abstractmethod
     def labels(self) -> tuple[Any, list[Labels]]:
-        """Those of the operands, as a prefix of their pytree, and those of each result."""
+        """The labels of the operands' axes, as a prefix of their pytree, and of each result's."""
 
     @abc.abstractmethod
     def compute(self, experts: Experts, operands: Any, is_parallel: bool) -> list[jax.Array]:
@@ -106,7 +106,10 @@ class Pass(Gemm, Composite):
         results: Sequence[Result],
         is_parallel: bool,
     ) -> list[jax.Array]:
-        """`one` gets operands with one token axis, and experts that count from this shard's."""
+        """Runs `one` on each entry of the batch axes in turn.
+
+        Its operands have one token axis, and their experts count from this shard's first.
+        """
 
         def flattened(x: jax.Array, labels: Labels) -> jax.Array:
             return x.reshape(-1, *x.shape[self.token_ndim :]) if labels[0] == "token0" else x
@@ -120,7 +123,7 @@ class Pass(Gemm, Composite):
         return over_batch(of_leaves, leaves, leaves[-1].ndim - 1, results)
 
     def shapes(self, leaves: Sequence[Shaped]) -> tuple[tuple[int, ...], tuple[int, ...], int, int]:
-        """The batch axes, those with the token axes after them, and then D and H."""
+        """Gives `batch`, `(*batch, *tokens)`, D and H."""
         operands = self.structure.unflatten(leaves)
         batch = jnp.broadcast_shapes(*(x.shape[: operands.numbers.ndim - 1] for x in leaves))
         sizes = dict(
@@ -164,7 +167,7 @@ class Pass(Gemm, Composite):
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPass(Pass):
-    """Gives y, and then the first so many fields of `Kept`.
+    """Gives y, and then the first `kept_fields` fields of `Kept`.
 
     Under expert parallelism, no shard of an array could hold a device's own products, so the
     backward pass makes them. If this pass `is_differentiated`, it makes them with the same call.
@@ -196,9 +199,9 @@ class ForwardPass(Pass):
 
     def compute(self, experts: Experts, operands: Forward, is_parallel: bool) -> list[jax.Array]:
         results = experts.forward(operands, keeps_products=self.is_differentiated)
-        return results[: 1 + self.kept_fields] + [jnp.ones(len(operands.experts), bool)] * (
-            self.kept_fields > 1
-        )
+        if self.kept_fields > 1:
+            return [*results[:2], jnp.ones(len(operands.experts), bool)]
+        return results[: 1 + self.kept_fields]
 
     def run_on_shards(self, plan: Plan, *operands: jax.Array) -> Sequence[jax.Array]:
         keeps = min(self.kept_fields, not self.is_parallel(plan))
@@ -212,16 +215,18 @@ class ForwardPass(Pass):
         return [y, *products, *filled[1 + len(products) :]]
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
-        return factors.of_forward(self, operands)
+        return monitored.forward_factors(self, operands)
 
 
 def _drop_unused_products(
     used: Sequence[bool], eqn: JaxprEqn
 ) -> tuple[list[bool], JaxprEqn | None]:
-    """Under `jax.checkpoint`, only the pass that is repeated needs them."""
+    """Under `jax.checkpoint`, only the forward pass that is repeated has to keep its products."""
     needed = [any(used)] * len(eqn.invars)
-    if all(used) or any(used[1:]) or not any(used):
-        return needed, eqn if any(used) else None
+    if not any(used):
+        return needed, None
+    if len(used) == 1 or any(used[1:]):
+        return needed, eqn
     op = dataclasses.replace(eqn.params["op"], kept_fields=0, is_differentiated=False)
     return needed, eqn.replace(params={**eqn.params, "op": op}, outvars=eqn.outvars[:1])
 
@@ -300,7 +305,7 @@ class BackwardPass(Pass):
         return experts.backward(operands, products, self.wanted)
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
-        return factors.of_backward(self, operands)
+        return monitored.backward_factors(self, operands)
 
     def _those_wanted(self, *of_each: Any) -> list[Any]:
         return [own for own, dtype in zip(of_each, self.wanted, strict=True) if dtype is not None]

@@ -33,7 +33,7 @@ def takes_as_it_is(stacked: Problem) -> bool:
 
 
 def _rounds_once(epilogue: Epilogue) -> bool:
-    """Whether cuBLASLt's own epilogue would.
+    """Whether cuBLASLt's own epilogue would round only the final result.
 
     It rounds the product to 16 bits before it adds an accumulator of that dtype. And it takes a
     bias in one dtype only, to which a cast would round it.
@@ -79,6 +79,5 @@ def _call(a: Quantized, b: Quantized, epilogue: Epilogue, sm_count: int | None) 
         accumulate = pad_to(epilogue.accumulate, 1, M_MULTIPLE, N_MULTIPLE)
         epilogue = dataclasses.replace(epilogue, accumulate=accumulate)
     workspace = jax.ShapeDtypeStruct((_workspace_bytes(a, b),), jnp.uint8)
-    return custom_call("jaxbf16_fp8_gemm", Problem(a, b, epilogue, sm_count), [workspace])[
-        :, :m, :n
-    ]
+    result = custom_call("jaxbf16_fp8_gemm", Problem(a, b, epilogue, sm_count), [workspace])
+    return result[:, :m, :n]

@@ -54,8 +54,8 @@ class FoldedGemm(Gemm, Composite):
         signature, [result] = self.signature(), self.results(*operands)
         of_stack = (None, *signature.results[0])
         pairs = zip(operands, signature.operands, strict=True)
-        factors = (fold(x, labels, self.folds) for x, labels in pairs)
-        y = self.gemm.add_to(fold(stack, of_stack, self.folds), index, *factors)
+        matrices = (fold(x, labels, self.folds) for x, labels in pairs)
+        y = self.gemm.add_to(fold(stack, of_stack, self.folds), index, *matrices)
         batch = jnp.broadcast_shapes(result.shape[:-2], stack.shape[:-3])
         return unfold(y, (*batch, *stack.shape[-3:]), of_stack, self.folds)
 

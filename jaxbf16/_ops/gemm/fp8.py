@@ -144,7 +144,7 @@ class BlockwiseGemm(Gemm):
 
 
 def _ours_is_faster(stacked: Problem) -> bool:
-    """Whether our kernel beats cuBLASLt. docs/gemm.md sets out this rule of "auto"."""
+    """Whether our kernel beats cuBLASLt. docs/internals/gemm.md sets out this rule of "auto"."""
     a, b, epilogue = stacked.a, stacked.b, stacked.epilogue
     if is_symbolic(*a.shape, *b.shape) or not cublaslt.takes_as_it_is(stacked):
         return True

@@ -19,7 +19,9 @@ from jaxbf16._runtime.backends import multiprocessor_count
 from jaxbf16._sharding.plan import Plan
 
 CLUSTER_TILE = 2 * BLOCK  # Two CTAs, each with 128 rows, share a tile of this many columns.
-LEAST_FILL = 0.75  # Of the waves. Below it, the separate GEMMs gain more from other tiles.
+# The share of its waves that the kernel's tiles must fill. Below it, separate GEMMs gain more from
+# their choice of tiles than fusing saves.
+LEAST_FILL = 0.75
 LONGEST_AXIS = sm90.LONGEST_AXIS // 4
 
 
@@ -58,7 +60,7 @@ class FusedGemm(Gemm, Composite):
         return True
 
     def columns(self, n: int) -> int:
-        """How many the kernel's tiles cover, for weights with n of their own."""
+        """How many columns the kernel's tiles cover, if each weight has n."""
         return n
 
     def pays(self, *operands: Shaped) -> bool:

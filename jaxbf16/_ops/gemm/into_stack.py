@@ -25,7 +25,7 @@ N_MULTIPLE = 4  # TMA needs rows of float32 to be aligned to 16 bytes.
 
 
 def add_to_entry(stack: jax.Array, index: jax.Array, term: jax.Array) -> jax.Array:
-    """For `stack[..., S, M, N]` and `term[..., M, N]`. XLA does this in place, in one pass."""
+    """Adds `term[..., M, N]` to an entry of `stack[..., S, M, N]`, in place and in one pass."""
     term, at = term[..., None, :, :].astype(F32), index.reshape(())
     stack = jnp.broadcast_to(stack, jnp.broadcast_shapes(stack.shape, term.shape))
     entry = lax.dynamic_slice_in_dim(stack, at, 1, -3)
@@ -36,21 +36,17 @@ def add_product(
     backend: Backend, stack: jax.Array, index: jax.Array, a: Quantized, b: Quantized
 ) -> jax.Array:
     """On one device, adds `a[..., M, K] @ b[..., N, K].mT` to an entry of `stack[..., S, M, N]`."""
-    factors, blocks = jax.tree.leaves((a, b)), (a.block, b.block)
+    leaves, blocks = jax.tree.leaves((a, b)), (a.block, b.block)
     if stack.shape[-3] == 1:
         [total] = Fp8Gemm(backend, Output(F32), blocks, accumulates=True)(
-            *factors, stack[..., 0, :, :]
+            *leaves, stack[..., 0, :, :]
         )
         return total[..., None, :, :]
-    broadcasts = any(x.shape[:-2] != stack.shape[:-3] for x in factors)
-    if (
-        backend == "cublaslt"
-        or broadcasts
-        or is_symbolic(*stack.shape)
-        or stack.shape[-1] % N_MULTIPLE
-    ):
-        return add_to_entry(stack, index, *Fp8Gemm(backend, Output(F32), blocks)(*factors))
-    return IntoStack(backend, Output(F32), blocks)(*factors, stack, index)[0]
+    broadcasts = any(x.shape[:-2] != stack.shape[:-3] for x in leaves)
+    is_aligned = not is_symbolic(*stack.shape) and stack.shape[-1] % N_MULTIPLE == 0
+    if backend == "cublaslt" or broadcasts or not is_aligned:
+        return add_to_entry(stack, index, *Fp8Gemm(backend, Output(F32), blocks)(*leaves))
+    return IntoStack(backend, Output(F32), blocks)(*leaves, stack, index)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +66,12 @@ class IntoStack(Gemm):
         return [Result(operands[4].shape, F32)]
 
     def xla(self, *operands: jax.Array) -> list[jax.Array]:
-        *factors, stack, index = operands
-        return [add_to_entry(stack, index, *Fp8Gemm("xla", self.output, self.blocks)(*factors))]
+        *leaves, stack, index = operands
+        return [add_to_entry(stack, index, *Fp8Gemm("xla", self.output, self.blocks)(*leaves))]
 
     def cuda(self, *operands: jax.Array) -> list[jax.Array]:
-        *factors, stack, index = operands
-        flat = [x.reshape(-1, *x.shape[-2:]) for x in (*factors, stack)]
+        *leaves, stack, index = operands
+        flat = [x.reshape(-1, *x.shape[-2:]) for x in (*leaves, stack)]
         pairs = map(Quantized, flat[0:4:2], flat[1:4:2], self.blocks)
         a, b = (padded(q, 1, K_MULTIPLE) for q in pairs)
         sm90.check_sizes("fp8_gemm", a.shape, b.shape)

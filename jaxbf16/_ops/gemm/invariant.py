@@ -14,7 +14,7 @@ from jax import lax
 from jaxbf16._core.dtypes import F32, DType
 from jaxbf16._core.quantized import BLOCK, Quantized, in_row_blocks
 
-# So many products of two such digits add up to less than 2^24.
+# CHUNK products of two digits of DIGIT_BITS add up to less than 2^24, and so are exact in float32.
 CHUNK, DIGIT_BITS = 64, 9
 
 Chunk = tuple[jax.Array, jax.Array]  # Values [..., rows, CHUNK], and scales [..., rows, 1].
@@ -39,7 +39,7 @@ def invariant_product(a: Quantized, b: Quantized, dtype: DType) -> jax.Array:
 
 
 def _in_chunks(q: Quantized) -> Chunk:
-    """With a leading axis of chunks."""
+    """Cuts the contracted axis into chunks, which it stacks along a new first axis."""
     scales = jnp.repeat(in_row_blocks(q).scales, BLOCK // CHUNK, axis=-1)
     *rows, k = q.values.shape
     values = jnp.pad(q.values, [(0, 0)] * len(rows) + [(0, -k % BLOCK)])

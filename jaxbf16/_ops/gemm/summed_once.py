@@ -73,12 +73,13 @@ class SummedOnce(Gemm, Composite):
         ]
 
     def _labels(self, term: int, labels: Labels) -> list[Any]:
-        """With the folds before them, and with a term's own names for all that it contracts."""
+        """Puts the folds before `labels`, and gives the term its own contracted labels."""
         folds = [f"{label}_fold{i}" for i, label in enumerate(self.folds)]
         names = map(str, (*folds, *labels))
         return [f"{name}_term{term}" if name.startswith("k") else name for name in names]
 
     def _divided(self, of_operands: Iterable[Any]) -> list[list[Any]]:
+        """Divides something that is given for each operand into one list for each term."""
         rest = iter(of_operands)
         return [[next(rest) for _ in term.signature().operands] for term in self.terms]
 

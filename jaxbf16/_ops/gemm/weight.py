@@ -58,10 +58,8 @@ class WeightGemm(BlockwiseGemm):
         return [Result((*batch, *x.shape[len(batch) : -1], n), self.output.dtype)]
 
     def factors(self, *operands: jax.Array) -> list[Factor]:
-        x, w = (
-            operands[0],
-            stored_factor("w", len(operands) - 1, self.backend, lambda: self._weight(operands)),
-        )
+        x = operands[0]
+        w = stored_factor("w", len(operands) - 1, self.backend, lambda: self._weight(operands))
         if quantizer := self.quantizer:
             return [Factor("x", 0, lambda: measure(quantizer, x)[0]), w]
         return [stored_factor("x", 1, self.backend, lambda: Quantized(x, operands[1], ROW)), w]

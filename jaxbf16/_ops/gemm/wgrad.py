@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class OverTokens(Gemm):
-    """Gives `[*batch, K, N]`, or `[*batch, N, K]` if `transposed`."""
+    """The base of those GEMMs. It gives `[*batch, K, N]`, or `[*batch, N, K]` if `transposed`."""
 
     gives_activation, can_add = False, True
 

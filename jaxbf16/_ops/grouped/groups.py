@@ -40,7 +40,7 @@ def most_pieces(sizes_shape: tuple[int, ...], rows: int, length: int) -> int:
 
 
 def table_type(sizes: jax.Array) -> jax.ShapeDtypeStruct:
-    """The room in which a handler tabulates the groups."""
+    """The scratch buffer in which a handler tabulates the groups."""
     examples, groups = sizes.shape
     return jax.ShapeDtypeStruct((examples * (groups + 1) + 1, 3), jnp.int32)
 

@@ -30,12 +30,14 @@ class GroupedOp(Op):
         return self(*arrays, sizes, lax.broadcast_to_rank(numbers, sizes.ndim - self.example_ndim))
 
     def tokens(self, may_be_sharded: bool = True) -> list[str | None]:
+        """The labels of the token axes, `[*examples, M]`."""
         labels = [*numbered("example", range(self.example_ndim)), "m"]
         return [label if may_be_sharded else None for label in labels]
 
     def labelled(
         self, tokens: Labels, arrays: Sequence[Labels], results: Sequence[Labels], blocked: str
     ) -> Signature:
+        """The signature of `arrays`, followed by the sizes and the numbers of the rows."""
         operands = [*arrays, [*tokens[:-1], None], tokens[-1:]]
         return Signature(operands, results, blocked, indices=2)
 
@@ -52,7 +54,7 @@ class GroupedOp(Op):
     def cuda_unbatched(
         self, sizes: jax.Array, rows: int, *arrays: jax.Array
     ) -> Sequence[jax.Array]:
-        """The same as a custom call, for an op with that back end."""
+        """`xla_unbatched` as a custom call, for an op that has the "cuda" back end."""
         raise NotImplementedError(self.name)
 
     def xla(self, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -33,7 +33,7 @@ class _OverGroups(GroupedOp, Gemm):
         return [Result(shape, self.output.dtype)]
 
     def _signature_of_arrays(self, blocked: str) -> Signature:
-        """That of an op which takes x and dy unquantized, and so can shard their tokens."""
+        """The signature of an op that takes x and dy unquantized, and so can shard their tokens."""
         tokens = self.tokens()
         return self.labelled(tokens, [[*tokens, "k"], [*tokens, "n"]], [[None, "k", "n"]], blocked)
 

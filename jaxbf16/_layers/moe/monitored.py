@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jaxbf16._layers.moe.passes import BackwardPass, Pass
 
 
-def of_forward(op: "Pass", leaves: Sequence[jax.Array]) -> list[Factor]:
+def forward_factors(op: "Pass", leaves: Sequence[jax.Array]) -> list[Factor]:
     at = op.positions
     gate, up, down = (_stored(op, leaves, "w", w) for w in (*at.inputs[1:], at.w_down))
     if isinstance(at.inputs.x, Quantized):
@@ -33,11 +33,9 @@ def of_forward(op: "Pass", leaves: Sequence[jax.Array]) -> list[Factor]:
     return [x, gate, x, up, _inside(op, leaves, ["h"])("x", "h"), down]
 
 
-def of_backward(op: "BackwardPass", leaves: Sequence[jax.Array]) -> list[Factor]:
-    at, in_fp8 = (
-        op.positions,
-        {"dgrad": op.recipe.dgrad == "fp8", "wgrad": op.recipe.wgrad != "bf16"},
-    )
+def backward_factors(op: "BackwardPass", leaves: Sequence[jax.Array]) -> list[Factor]:
+    at = op.positions
+    in_fp8 = {"dgrad": op.recipe.dgrad == "fp8", "wgrad": op.recipe.wgrad != "bf16"}
     products = [(n, kind, i) for n, (kind, i) in enumerate(op.products) if in_fp8.get(kind)]
     arrays = [
         a for _, kind, i in products for a in (DX_OPERANDS if kind == "dgrad" else DW_OPERANDS)[i]
