@@ -83,3 +83,4 @@ nav:
       - internals/checkpoints.md
       - internals/gemm.md
       - internals/benchmarks.md
+      - internals/building.md

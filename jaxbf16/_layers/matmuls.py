@@ -33,11 +33,15 @@ def matmuls(
     """Computes `matmul(x, w)` for each of the weights, such as those of queries, keys and values.
 
     It quantizes x once, keeps it once for the backward pass, and gives it one gradient. Precision
-    and derivatives are those of `matmul`.
+    and derivatives are those of `matmul`. Where one GEMM gives that gradient, the weights' terms
+    are added in float32 and rounded once.
 
     For decoding, one kernel launch reads up to four weights. That needs at most 32 tokens in
     bfloat16, weights in float8_e4m3fn with K a multiple of 16, and no derivative. On a mesh, it
-    also needs a `shard_map` over all axes. Otherwise the products run one at a time.
+    also needs a `shard_map` over all axes. Otherwise the products run one at a time. With so few
+    tokens, a product takes as long as reading its weight, so store the weights as `Quantized`.
+
+    `autocast` finds this layer, and `swiglu`, by itself in an unmodified model.
 
     Args:
         x: The activation, `[..., K]`, in bfloat16, float16 or float32.

@@ -32,11 +32,16 @@ class Recipe:
         dgrad: The product for the activation's gradient: `"fp8"` or `"bf16"`.
         wgrad: The product for the weight's gradient. `"vector"` gives each feature of x and dy a
             scale for every 128 tokens. `"tile"` puts x in 128x128 blocks, which is faster, but lets
-            one large feature set the scale of 127 others. `"bf16"` does not quantize.
+            one large feature set the scale of 127 others. It is not the default, because its
+            effect on large models has not been shown. `"bf16"` does not quantize.
         backend: The `Backend` of the GEMMs. Quantizing uses our kernel unless this is `"xla"`.
         batch_invariant: Whether a token's forward result must have the same bits whatever other
             tokens share the call, with or without `grad`, and in every form of the weight that
             has this recipe's `power_of_two`. Gradients are as without the option.
+
+    Without `batch_invariant`, the number of tokens decides the order of the sums, and so a token's
+    last bits. The next FP8 product can turn a last bit into a whole FP8 step. In reinforcement
+    learning, the model that samples then differs from the one that trains.
 
     Batch invariance holds for every layer but `linear_cross_entropy`, and for the FP8 products of
     `autocast`, where a recipe in `rules` needs the option too. XLA promises no such thing for the

@@ -50,7 +50,7 @@ def swiglu(
     It takes less memory than three `matmul`s. The backward pass keeps x once, keeps the first two
     products, and recomputes the hidden activation from them. With x in bfloat16, that activation
     and those gradients are only ever stored in FP8, unless the recipe has a `"bf16"` product or
-    shards may cut the blocks of tokens.
+    shards may cut the blocks of tokens. Where the shapes allow, a GEMM's epilogue quantizes them.
 
     For decoding, the layer is two kernel launches that overlap, on the conditions of `matmuls`.
 

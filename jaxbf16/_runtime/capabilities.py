@@ -42,7 +42,7 @@ def compute_capability(device: Device) -> tuple[int, ...] | None:
 
 
 def why_no_kernels(device: Device) -> str:
-    """Why the custom calls cannot run on `device`. If they can, registers them and gives ""."""
+    """Why the custom calls cannot run on `device`, or "" once it has registered their handlers."""
     capability = compute_capability(device)
     if capability != HOPPER:
         found = f" has {device.compute_capability}" if capability else " is not an NVIDIA GPU"

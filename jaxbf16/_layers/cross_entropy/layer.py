@@ -44,7 +44,8 @@ def linear_cross_entropy(
     This is a language model's head together with its loss. It takes at most 4096 tokens at a time,
     so its memory does not grow with the logits. No logit is rounded: the loss comes from the
     products' float32 sums. The logits' gradient is rounded to bf16. With a recipe it is then
-    quantized, by scales that are never powers of two.
+    quantized, by scales that are never powers of two, for those would round every label's entry in
+    one direction. Each class has its own scale in w's gradient, so small probabilities survive.
 
     It has first derivatives in reverse mode only, for x, w and `weights`. For a mean or a sum, the
     forward pass computes the gradients while it has the logits, so both passes take three GEMMs.

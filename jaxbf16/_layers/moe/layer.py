@@ -51,19 +51,20 @@ def moe(
 
     Each token's result is the sum, over its k choices j, of `weights[..., j]` times the `swiglu`
     of expert `experts[..., j]`. Each expert's result is rounded to x's dtype, and the sum is in
-    float32. No token is dropped, however uneven the routing is. The routing stays on the device,
-    so new choices compile nothing, and a CUDA graph can replay on them.
+    float32, as is that of x's gradient. No token is dropped, however uneven the routing is. The
+    routing stays on the device, so new choices compile nothing, and a CUDA graph can be replayed.
 
     It has first derivatives in reverse mode only, for x, the three weights and `weights`. The
     backward pass keeps x and the three weights in FP8, and each choice's gate and up products.
     For the weights' gradients, x and dy are quantized a second time from their FP8 values, along
     each expert's tokens. With power-of-two scales, that changes only elements that underflow.
-    With other scales, it is a second rounding.
+    With other scales, it is a second rounding. The routing weight multiplies the hidden activation
+    and its gradient, so that one quantized dy serves all of a token's choices.
 
     Its own kernels need x in bfloat16, D and H in multiples of 128, at most 1024 experts on a
     device, and float8_e4m3fn as the forward format. In the backward pass, they also need a recipe
     with no `"bf16"` product. Any other call gets the same arithmetic from the GEMMs of
-    `ragged_dot`, more slowly and in more memory.
+    `ragged_dot`, more slowly and in more memory. So cast x to bfloat16, under `autocast` too.
 
     A call without gradients sorts nothing, and reads only the chosen experts, if it has one token
     or at most half as many choices as experts.
