@@ -32,7 +32,8 @@ def bf16_gemm(
 
     That covers cuBLASLt's split of K and sums across devices, unless
     `config.allow_bf16_reduced_precision_reduction` is on. It has derivatives of any order, in
-    forward and reverse mode, and those are bf16 products too.
+    forward and reverse mode, and those are bf16 products too. The 16-bit products of `autocast`
+    have the same derivatives.
 
     Args:
         a: `[..., M, K]`, in bfloat16.
