@@ -1,47 +1,47 @@
-"""Draws the README's plot from what run.py measured.
+"""Draws the README's plot of whole models, from what run.py measured beside torchao.
 
-python benchmarks/run.py narrow_matmul matmul large_gemm
+python benchmarks/run.py whole_model whole_model_adamw
 python benchmarks/overview.py benchmark-results/results.json --out docs/speed.png
 """
 
 import argparse
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from report import Row, by_contender, read_results
+from report import Row, read_results
 
-NARROW, WIDE, GEMMS = "narrow_matmul, sustained", "matmul, sustained", "large_gemm, sustained"
-OURS, OURS_TOO, OTHERS = "#1f5fa8", "#7fb2e5", "#a6a6a6"
+FLOAT32, ADAMW = "whole_model, sustained", "whole_model_adamw, sustained"
+MODELS = {"Small": "Qwen3-1.7B's sizes", "Wide": "Eight layers of Llama-3-8B"}
+OURS, OTHERS = "#1f5fa8", "#a6a6a6"
 
-
-def draw_layers(axes: Axes, rows: Sequence[Row]) -> None:
-    (_, baseline), *recipes = by_contender(rows).items()
-    shapes = [row.case.split(" x ") for row in baseline]  # Tokens, in, out.
-    for (name, own), offset, color in zip(recipes, (-0.2, 0.2), (OURS, OURS_TOO), strict=True):
-        speeds = [row.relative for row in own]
-        bars = axes.bar([i + offset for i in range(len(own))], speeds, 0.4, label=name, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
-    axes.set_xticks(range(len(shapes)), [f"{k}\nx {n}" for _, k, n in shapes])
-    axes.axhline(1, color="black", linestyle="--", linewidth=0.8, label="bf16")
-    axes.set(title=f"A linear layer on {shapes[0][0]} tokens, forward and backward", ymargin=0.2)
-    axes.set(xlabel="the weight's shape", ylabel="speed over bf16")
-    axes.legend(loc="upper left", ncols=3, frameon=False)
+# The suite, the contender and the colour of each bar, from the top.
+BARS = {
+    "JAX in bf16": (FLOAT32, "bf16", OTHERS),
+    "PyTorch with torchao's FP8": (FLOAT32, "torchao", OTHERS),
+    "jaxbf16.autocast": (FLOAT32, "autocast", OURS),
+    "jaxbf16's layers": (FLOAT32, "our layers", OURS),
+    "The same with bf16 parameters": (ADAMW, "our layers", OURS),
+}
 
 
-def draw_gemms(axes: Axes, rows: Sequence[Row]) -> None:
+def rates_of(model: str, suites: dict[str, list[Row]]) -> list[float]:
     rates = {
-        name: statistics.geometric_mean(row.rate for row in own)
-        for name, own in by_contender(rows).items()
+        (suite, row.contender): row.rate
+        for suite, rows in suites.items()
+        for row in rows
+        if row.case == f"{model}, unrolled"
     }
-    names = sorted(rates, key=rates.__getitem__)
-    colors = [OURS if name == "ours" else OTHERS for name in names]
-    bars = axes.bar(names, [rates[name] for name in names], color=colors)
-    axes.bar_label(bars, fmt="%.0f", fontsize=8)
-    axes.set(title="Large GEMMs", ylabel="TFLOP/s", ymargin=0.2)
-    axes.set_xlabel(f"geometric mean over {len(rows) // len(names)} shapes")
+    if missing := [f"{c} in {s}" for s, c, _ in BARS.values() if (s, c) not in rates]:
+        raise ValueError(f"the results for {model} lack {'; '.join(missing)}")
+    return [rates[suite, contender] for suite, contender, _ in BARS.values()]
+
+
+def draw(axes: Axes, title: str, rates: list[float]) -> None:
+    bars = axes.barh(list(BARS), rates, color=[color for *_, color in BARS.values()])
+    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+    axes.set(title=title, xticks=[], xmargin=0.18)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -58,14 +58,16 @@ def main(argv: list[str] | None = None) -> None:
         except (OSError, ValueError, KeyError, TypeError) as error:
             parser.error(f"{path} is not a results.json of run.py: {error!r}")
         suites |= own
-    if missing := [suite for suite in (NARROW, WIDE, GEMMS) if suite not in suites]:
-        parser.error(f"the results lack these suites: {'; '.join(missing)}")
+    try:
+        rates = {title: rates_of(model, suites) for model, title in MODELS.items()}
+    except ValueError as error:
+        parser.error(str(error))
 
-    figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
-    figure.suptitle(f"{setting}, under sustained load")
-    layers, gemms = figure.subplots(1, 2, width_ratios=[3, 2])
-    draw_layers(layers, suites[NARROW] + suites[WIDE])
-    draw_gemms(gemms, suites[GEMMS])
+    figure = Figure(figsize=(9, 2.6), dpi=110, layout="constrained")
+    figure.suptitle(f"Tokens a second in training ({setting})")
+    for axes, title in zip(figure.subplots(1, len(rates), sharey=True), rates, strict=True):
+        draw(axes, title, rates[title])
+    axes.invert_yaxis()
     figure.savefig(arguments.out)
 
 

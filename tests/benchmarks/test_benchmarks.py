@@ -150,27 +150,28 @@ def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
 
 
 def test_the_overview_draws_the_saved_results(tmp_path, monkeypatch, capsys):
-    def rows(case, **rates):
-        first = next(iter(rates.values()))
-        return [report.Row(case, c, 1, 0, r, "TFLOP/s", r / first, None) for c, r in rates.items()]
+    def rows(rates):
+        cases = {"Small, unrolled": 1, "Small, scanned": 1000, "Wide, unrolled": 10}
+        return [
+            report.Row(case, contender, 1, 0, rate * factor, "tokens/s", 1, None)
+            for case, factor in cases.items()
+            for contender, rate in rates.items()
+        ]
 
-    layers = {
-        overview.NARROW: rows("8 x 1 x 1", bf16=4, matmul=3, tile=5),
-        overview.WIDE: rows("8 x 9 x 9", bf16=4, matmul=6, tile=7),
-    }
-    gemms = {overview.GEMMS: rows("a", cuBLASLt=2, ours=4) + rows("b", cuBLASLt=8, ours=9)}
-    paths = [tmp_path / "layers.json", tmp_path / "gemms.json"]
-    for own, path in zip((layers, gemms), paths, strict=True):
+    float32 = {overview.FLOAT32: rows({"torchao": 2, "bf16": 1, "autocast": 3, "our layers": 4})}
+    adamw = {overview.ADAMW: rows({"torchao": 7, "autocast": 6, "our layers": 5})}
+    paths = [tmp_path / "float32.json", tmp_path / "adamw.json"]
+    for own, path in zip((float32, adamw), paths, strict=True):
         report.write_results(own, "a device", path)
     drawn = []
     monkeypatch.setattr(overview.Figure, "savefig", lambda figure, _: drawn.extend(figure.axes))
     overview.main([*map(str, paths), "--out=unused.png"])
-    heights = [bar.get_height() for axes in drawn for bar in axes.patches]
-    assert heights == pytest.approx([0.75, 1.5, 1.25, 1.75, 4, 6])
+    widths = [bar.get_width() for axes in drawn for bar in axes.patches]
+    assert widths == [1, 2, 3, 4, 5, 10, 20, 30, 40, 50]
 
     with pytest.raises(SystemExit):
         overview.main([str(paths[0]), "--out=unused.png"])
-    assert "lack these suites: large_gemm" in capsys.readouterr().err
+    assert "lack our layers in whole_model_adamw" in capsys.readouterr().err
 
 
 def test_the_experts_bytes_are_counted_on_each_mesh(monkeypatch, capsys):
