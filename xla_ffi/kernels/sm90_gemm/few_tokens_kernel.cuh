@@ -14,7 +14,7 @@ namespace jaxbf16::gemm {
 
 template <int kTile>
 struct FewTokensConfig : KernelConfig<kTile, DType::kE4M3, DType::kE4M3, EpilogueKind::kBf16Only> {
-  // A warp has one task in flight, so twice the tokens need twice the warps.
+  // Twice the tokens need twice the warps.
   static constexpr int kQuantizingWarps = 10 * FewTokensConfig::kTileN / kMaxQuantizedRows;
   static constexpr int kLoaderWarp = 4 * FewTokensConfig::kConsumers;
   static constexpr int kThreads = (kLoaderWarp + 1 + kQuantizingWarps) * kWarp;
@@ -29,22 +29,6 @@ struct WeightAndResult {
   int n;
 };
 
-// What the next launch reads first: the start of each split of K, in each row of its weight.
-struct NextWeight {
-  const uint8_t* values;
-  uint32_t rows, k, splits, split_bytes;
-  uint32_t bytes;  // For one split of one row.
-
-  // The warps that call this, one in each CTA, share the work.
-  __device__ void Prefetch() const {
-    const uint32_t lanes = gridDim.x * gridDim.y * kWarp;
-    const uint32_t first = (blockIdx.y * gridDim.x + blockIdx.x) * kWarp + Lane();
-    for (uint32_t i = first; i < rows * splits; i += lanes) {
-      PrefetchBytes(values + uint64_t{i / splits} * k + i % splits * split_bytes, bytes);
-    }
-  }
-};
-
 struct FewTokensParams {
   QuantizeParams quantize;
   bool gated;          // The slices of the two weights take turns, and the result is their SwiGLU.
@@ -52,7 +36,6 @@ struct FewTokensParams {
   bool has_dependent;  // The next launch overlaps this one.
   int count, k_blocks;
   WeightAndResult weights[kMaxTerms];
-  NextWeight next;
   OperandMaps maps[kMaxTerms];
 };
 
@@ -134,9 +117,7 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const ScheduledParams<Schedu
         for (int i = 0; i < C::kConsumers; ++i) {
           if (!maps[i]) continue;
           const int32_t coords[] = {k * kBlock, first_rows[i], at.of_weight};
-          ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                    smem.stages[state.stage].a + i * kSliceBytes, maps[i], coords,
-                                    &full);
+          StreamBox(smem.stages[state.stage].a + i * kSliceBytes, maps[i], coords, full);
         }
       }
 #pragma unroll
@@ -146,9 +127,6 @@ __device__ void LoadWeights(SharedStorage<C>& smem, const ScheduledParams<Schedu
       ptx::cp_async_mbarrier_arrive_noinc(&full);
     }
   });
-
-  // These queue behind the last loads, and so keep the memory busy while this launch ends.
-  params.next.Prefetch();
   CpAsyncWaitAll();
 }
 

@@ -5,9 +5,6 @@
 namespace jaxbf16::gemm {
 namespace {
 
-// Memory delivers about this much between one launch's last load and the next one's first.
-constexpr int64_t kBytesBetweenLaunches = 6 << 20;
-
 struct Launch {
   Problem whole;  // As the scheduler sees it.
   Plan plan;
@@ -61,19 +58,6 @@ cudaError_t RunChoices(const Launch& launch, const Routing& routing, cudaStream_
   return Run<kLastTile>(launch, ChoiceScheduler(launch.plan, launch.whole, routing), stream);
 }
 
-NextWeight FirstBytesOf(const Problem& p, const Plan& plan) {
-  const int64_t split_bytes = std::min<int64_t>(KBlocksPerSplit(p.k, plan) * kBlock, p.k);
-  const int64_t share = kBytesBetweenLaunches / p.n / plan.splits / kBlock * kBlock;
-  // The last split may end in a partial block.
-  const int64_t bytes = std::min({share, split_bytes, p.k - (plan.splits - 1) * split_bytes});
-  return {.values = static_cast<const uint8_t*>(p.rhs.values),
-          .rows = bytes ? uint32_t(p.n) : 0,
-          .k = uint32_t(p.k),
-          .splits = uint32_t(plan.splits),
-          .split_bytes = uint32_t(split_bytes),
-          .bytes = uint32_t(bytes)};
-}
-
 }  // namespace
 
 cudaError_t LaunchFewTokens(const std::vector<Problem>& products, int num_sms,
@@ -87,7 +71,6 @@ cudaError_t LaunchFewTokensSwiglu(const Problem& gate, const Problem& up, const 
                                   int num_sms, cudaStream_t stream) {
   Launch first, second;
   RETURN_IF_FAILED(PrepareSwiglu(gate, up, down, /*matrices=*/1, num_sms, first, second));
-  first.params.next = FirstBytesOf(down, second.plan);
   RETURN_IF_FAILED(RunOneMatrix(first, stream));
   return RunOneMatrix(second, stream);
 }

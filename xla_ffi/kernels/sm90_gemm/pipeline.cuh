@@ -62,6 +62,12 @@ struct PipelineState {
     if (++stage == C::kStages) stage = 0, phase ^= 1;
     if (++scale_slot == C::kStages + 1) scale_slot = 0;
   }
+
+  // The steps must be at most kStages.
+  __device__ void Advance(uint32_t steps) {
+    if ((stage += steps) >= C::kStages) stage -= C::kStages, phase ^= 1;
+    if ((scale_slot += steps) >= C::kStages + 1) scale_slot -= C::kStages + 1;
+  }
 };
 
 }  // namespace jaxbf16::gemm

@@ -1,7 +1,8 @@
 // The producer warps that quantize operand B on its way into the pipeline. They give the same
 // bytes as the `quantize` kernel.
 //
-// A task is eight rows of one stage. Warps take tasks round robin, so many loads are in flight.
+// A task is eight rows of one stage, and a team of warps has one warp for each task. The teams take
+// the stages round robin, so many loads are in flight.
 #pragma once
 
 #include "kernels/common/fp8.cuh"
@@ -20,63 +21,85 @@ struct QuantizeParams {
   __device__ int TasksPerStage() const { return (rows + kRowsPerTask - 1) / kRowsPerTask; }
 };
 
+// A lane has two adjacent vectors from each half of a 1x128 block. They make 16 bytes in FP8.
+template <typename Pair>
+struct QuarterBlock {
+  fp8::Vec8<Pair> vecs[kBlock / fp8::kVecSize / 4];
+};
+
+// Whatever lies at `end` or past it is zero.
+template <bool kWasPending, typename Pair>
+__device__ QuarterBlock<Pair> LoadQuarter(const fp8::Vec8<Pair>* row, int k, int end) {
+  QuarterBlock<Pair> quarter = {};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int vec = k * (kBlock / fp8::kVecSize) + i / 2 * 8 + Lane() % 4 * 2 + i % 2;
+    if (vec < end) quarter.vecs[i] = fp8::Load<kWasPending>(row + vec);
+  }
+  return quarter;
+}
+
+template <typename C, typename Pair>
+__device__ void QuantizeIntoStage(SharedStorage<C>& smem, const PipelineState<C>& state, int row,
+                                  const QuarterBlock<Pair>& own, bool power_of_two) {
+  constexpr auto kFormat = C::kTypeB == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2;
+
+  // The block's four lanes reduce its amax, which gives the scale.
+  Pair largest = {};
+#pragma unroll
+  for (const auto& vec : own.vecs) largest = fp8::MaxMagnitude(largest, fp8::MaxMagnitude(vec));
+  uint32_t amax = fp8::MagnitudeBits(largest);
+  amax = max(amax, __shfl_xor_sync(~0u, amax, 1));
+  amax = max(amax, __shfl_xor_sync(~0u, amax, 2));
+  const fp8::Scale scale = fp8::ScaleFor<kFormat>(amax, power_of_two);
+
+  // Once the stage is empty, write the values with the swizzle that TMA would give them.
+  WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    const uint2 low = fp8::Encode<kFormat>(own.vecs[i], scale.inverse);
+    const uint2 high = fp8::Encode<kFormat>(own.vecs[i + 1], scale.inverse);
+    uint8_t* to = smem.stages[state.stage].b + Swizzle128(row, 2 * i + Lane() % 4);
+    *reinterpret_cast<uint4*>(to) = {low.x, low.y, high.x, high.y};
+  }
+  if (Lane() % 4 == 0) smem.scales[state.scale_slot].b[ColumnScaleIndex(row)] = scale.value;
+  ptx::fence_proxy_async(ptx::space_shared);
+  ptx::mbarrier_arrive(&smem.full[state.stage]);
+}
+
 template <typename C, int kWarps, typename Pair, typename Scheduler>
 __device__ void QuantizeOperandFrom(SharedStorage<C>& smem, const Scheduler& scheduler,
                                     const QuantizeParams& params, int warp) {
-  // A wider tile is planned only for more rows than the narrowest has.
-  constexpr int kLeastTasks =
-      C::kTileN > kMaxQuantizedRows ? kMaxQuantizedRows / kRowsPerTask + 1 : 1;
-  static_assert(kWarps <= kLeastTasks * C::kStages,
-                "a warp that skips every stage would misread a phase");
   static_assert(C::kColumnScales && C::kCanQuantize);
-  constexpr auto kFormat = C::kTypeB == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2;
-  constexpr int kVecsPerBlock = kBlock / fp8::kVecSize, kPerLane = kVecsPerBlock / 4;
-  const int lane = threadIdx.x % kWarp, quarter = lane % 4;
-  const int tasks = params.TasksPerStage(), vecs_per_row = params.k / fp8::kVecSize;
+  // A team has one, two or four warps. A wide tile is planned only for rows that need four.
+  constexpr bool kIsWide = C::kTileN > kMaxQuantizedRows;
+  static_assert((kIsWide ? kWarps / 4 : kWarps) <= C::kStages,
+                "a warp that skips every stage would misread a phase");
+  const int log_team = kIsWide ? 2 : params.TasksPerStage() - 1;
+  const int teams = kWarps >> log_team, task = warp & ((1 << log_team) - 1);
+  if (task >= params.TasksPerStage()) return;
 
+  const int row = task * kRowsPerTask + Lane() / 4, vecs_per_row = params.k / fp8::kVecSize;
+  int skipped = warp >> log_team;  // The blocks of a tile before this team's first.
   PipelineState<C> state;
-  int task = warp;
+  state.Advance(skipped);
   scheduler.ForEachWorkTile([&](const WorkTile& work) {
     const int64_t first_row = int64_t{scheduler.CoordOf(work).batch} * params.rows;
-    for (int k = work.k_begin; k < work.k_end; ++k, task -= tasks, state.Advance()) {
-      for (; task < tasks; task += kWarps) {
-        // A lane loads two adjacent vectors from each half of the block. They make 16 bytes in FP8.
-        const int row = task * kRowsPerTask + lane / 4;
-        const auto* from =
-            static_cast<const fp8::Vec8<Pair>*>(params.x.values) + (first_row + row) * vecs_per_row;
-        fp8::Vec8<Pair> vecs[kPerLane] = {};
-#pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-          const int vec = k * kVecsPerBlock + i / 2 * 8 + quarter * 2 + i % 2;
-          if (row < params.rows && vec < vecs_per_row)
-            vecs[i] = fp8::Load<C::kInputMayBePending>(from + vec);
-        }
+    const auto* from =
+        static_cast<const fp8::Vec8<Pair>*>(params.x.values) + (first_row + row) * vecs_per_row;
+    const int end =
+        row < params.rows ? min(vecs_per_row, work.k_end * (kBlock / fp8::kVecSize)) : 0;
 
-        // The block's four lanes reduce its amax, which gives the scale.
-        Pair largest = {};
-#pragma unroll
-        for (const auto& vec : vecs) {
-          largest = fp8::MaxMagnitude(largest, fp8::MaxMagnitude(vec));
-        }
-        uint32_t amax = fp8::MagnitudeBits(largest);
-        amax = max(amax, __shfl_xor_sync(~0u, amax, 1));
-        amax = max(amax, __shfl_xor_sync(~0u, amax, 2));
-        const fp8::Scale scale = fp8::ScaleFor<kFormat>(amax, params.x.power_of_two);
-
-        // Once the stage is empty, write the values with the swizzle that TMA would give them.
-        WaitBarrier(smem.empty[state.stage], state.phase ^ 1);
-#pragma unroll
-        for (int i = 0; i < kPerLane; i += 2) {
-          const uint2 low = fp8::Encode<kFormat>(vecs[i], scale.inverse);
-          const uint2 high = fp8::Encode<kFormat>(vecs[i + 1], scale.inverse);
-          uint8_t* to = smem.stages[state.stage].b + Swizzle128(row, 2 * i + quarter);
-          *reinterpret_cast<uint4*>(to) = {low.x, low.y, high.x, high.y};
-        }
-        if (quarter == 0) smem.scales[state.scale_slot].b[ColumnScaleIndex(row)] = scale.value;
-        ptx::fence_proxy_async(ptx::space_shared);
-        ptx::mbarrier_arrive(&smem.full[state.stage]);
-      }
+    // The next task's loads are in flight while this one is quantized.
+    int k = work.k_begin + skipped;
+    QuarterBlock<Pair> next = LoadQuarter<C::kInputMayBePending>(from, k, end);
+#pragma unroll 1
+    for (; k < work.k_end; k += teams, state.Advance(teams)) {
+      const QuarterBlock<Pair> own = next;
+      next = LoadQuarter<C::kInputMayBePending>(from, k + teams, end);
+      QuantizeIntoStage(smem, state, row, own, params.x.power_of_two);
     }
+    skipped = k - work.k_end;
   });
 }
 

@@ -129,6 +129,19 @@ __device__ inline void CpAsyncVector(uint32_t to_smem, const void* from, int row
 
 __device__ inline void CpAsyncWaitAll() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// A TMA load of what is read once. L2 evicts that first, and so keeps what other kernels need.
+__device__ inline void StreamBox(void* to_smem, const void* map, const int32_t (&coords)[3],
+                                 uint64_t& barrier) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], policy; }"
+      :
+      : "r"(SmemAddress(to_smem)), "l"(map), "r"(coords[0]), "r"(coords[1]), "r"(coords[2]),
+        "r"(SmemAddress(&barrier))
+      : "memory");
+}
+
 __device__ inline void PrefetchLine(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
