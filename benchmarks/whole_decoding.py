@@ -1,5 +1,7 @@
 """The suite that decodes whole language models, with the step of examples/generate.py."""
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -88,15 +90,16 @@ def shrunk(config: dict[str, Any], sizes: Sizes) -> Architecture:
 def ways(model: Architecture) -> dict[str, Step]:
     """Under `autocast`, the model sees its weights as arrays, and so takes its plain JAX path."""
 
-    def step(params: Params, state: tasks.State) -> tasks.State:
+    def step(model: Architecture, params: Params, state: tasks.State) -> tasks.State:
         after = tasks.step(model, 0.0, params, state)
         # Every launch finds as many tokens cached.
         return after._replace(cache=after.cache._replace(lengths=state.cache.lengths))
 
+    invariant = dataclasses.replace(model.recipe, batch_invariant=True)
     return {
-        "our layers": step,
-        "autocast": jaxbf16.autocast(step, fp8=jaxbf16.Recipe()),
-        "batch invariant": jaxbf16.autocast(step, fp8=jaxbf16.Recipe(batch_invariant=True)),
+        "our layers": functools.partial(step, model),
+        "autocast": jaxbf16.autocast(functools.partial(step, model), fp8=model.recipe),
+        "batch invariant": functools.partial(step, dataclasses.replace(model, recipe=invariant)),
     }
 
 

@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxbf16 import Recipe
+
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+# Inputs have outliers, and a full scale keeps each block's largest value exact.
+RECIPE = Recipe(power_of_two=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Architecture:
     max_length: int
     length_setting: str
     mixture: Mixture | None
+    recipe: Recipe = RECIPE  # For the weights that are in FP8.
 
     def check_length(self, length: int) -> None:
         if length > self.max_length:

@@ -48,8 +48,8 @@ def attend_to_past(
             implementation="cudnn",
         )
         return mixed.reshape(q.shape), past
-    # XLA would otherwise pad each of cuBLAS's operands in a kernel of its own.
-    padded = jnp.pad(groups, ((0, 0), (0, -groups.shape[1] % 8), (0, 0)))
+    # A stack goes to cuBLAS, and XLA would pad each of its operands in a kernel of its own.
+    padded = jnp.pad(groups, ((0, 0), (0, -groups.shape[1] % 8 if depth else 0), (0, 0)))
     scores = jnp.matmul(padded, keys.mT, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
     is_seen = jnp.arange(keys.shape[1])[None, None] < seen[:, None, None]
     mixed = jax.nn.softmax(jnp.where(is_seen, scores, -jnp.inf)).astype(values.dtype) @ values

@@ -68,7 +68,7 @@ def _run(
         normed = _fused_norm(model, x, layer["input_layernorm.weight"])
         q, k, v = queries_keys_values(model, layer, normed)
         mixed, past = attend(rotate(q), rotate(k), v, past, depth)
-        x += project(layer, "self_attn.o_proj", lax.collapse(mixed, -2))
+        x += project(model, layer, "self_attn.o_proj", lax.collapse(mixed, -2))
         normed = _fused_norm(model, x, layer["post_attention_layernorm.weight"])
         return x + feed_forward(model, layer, normed), past
 

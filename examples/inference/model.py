@@ -23,7 +23,7 @@ def forward(
         q, k, v = queries_keys_values(model, layer, normed)
         q, k = _rotate(model, q, positions), _rotate(model, k, positions)
         mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=kernel)
-        x += project(layer, "self_attn.o_proj", lax.collapse(mixed, -2))
+        x += project(model, layer, "self_attn.o_proj", lax.collapse(mixed, -2))
         normed = norm(model, x, layer["post_attention_layernorm.weight"])
         return x + feed_forward(model, layer, normed)
 

@@ -16,6 +16,8 @@ from inference.layers import to_logits
 from inference.weights import Params, is_stack
 
 STEPS_AHEAD = 2  # The device has these to run while the host waits for a token, and handles it.
+# Small kernels that do not depend on each other then run side by side.
+CONCURRENT: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 # cuBLAS reads a layer's cache inside its stack. For a GEMM of its own, XLA would copy that out.
 ONLY_CUBLAS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 
@@ -61,12 +63,12 @@ def perplexity(model: Architecture, params: Params, tokens: Sequence[int], conte
 
 def step(model: Architecture, temperature: float, params: Params, state: State) -> State:
     hidden, cache = decode(model, params, state.tokens, state.cache)
-    return _sample(temperature, to_logits(params, hidden), cache, state.keys)
+    return _sample(temperature, to_logits(model, params, hidden), cache, state.keys)
 
 
 def compile_step(fn: Callable[[Params, State], State], params: Params, state: State) -> Any:
     """The state is donated, so the cache grows in place and a CUDA graph keeps its addresses."""
-    options = ONLY_CUBLAS if any(map(is_stack, params.layers)) else None
+    options = CONCURRENT | (ONLY_CUBLAS if any(map(is_stack, params.layers)) else {})
     return jax.jit(fn, donate_argnums=1).lower(params, state).compile(options)
 
 
@@ -112,7 +114,7 @@ def _start(
 ) -> State:
     hidden, cache = prefill(model, params, prompts, lengths, capacity)
     last = hidden[jnp.arange(len(prompts)), lengths - 1]
-    return _sample(temperature, to_logits(params, last), cache, keys)
+    return _sample(temperature, to_logits(model, params, last), cache, keys)
 
 
 def _sample(temperature: float, logits: jax.Array, cache: Cache, keys: jax.Array) -> State:
@@ -126,5 +128,5 @@ def _sample(temperature: float, logits: jax.Array, cache: Cache, keys: jax.Array
 def _surprise(model: Architecture, params: Params, window: jax.Array) -> jax.Array:
     length = len(window) - 1
     hidden, _ = prefill(model, params, window[None, :-1], jnp.array([length]), length)
-    log_probabilities = jax.nn.log_softmax(to_logits(params, hidden[0]))
+    log_probabilities = jax.nn.log_softmax(to_logits(model, params, hidden[0]))
     return -jnp.take_along_axis(log_probabilities, window[1:, None], axis=-1).sum()

@@ -366,10 +366,10 @@ def test_layers_that_differ_in_their_fp8_dtype_are_scanned_apart(folder):
     assert dtypes == [jnp.float8_e4m3fn, jnp.float8_e5m2]
 
 
-def test_an_outlier_in_the_inputs_loses_nothing_to_fp8(rng):
+def test_an_outlier_in_the_inputs_loses_nothing_to_fp8(folder, rng):
     x = rng.normal(size=(32, 128)).astype(np.float32)
     x[:, 7] = rng.uniform(100, 1000, size=32)
-    y = linear(jnp.asarray(x), quantize(jnp.eye(128), (128, 128)))
+    y = linear(architecture(folder), jnp.asarray(x), quantize(jnp.eye(128), (128, 128)))
     np.testing.assert_allclose(f64(y)[:, 7], x[:, 7], rtol=2**-8)
 
 

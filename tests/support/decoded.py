@@ -15,8 +15,8 @@ def logits_of_steps(model, params, tokens, lengths, steps):
     with jax.default_matmul_precision("highest"):
         prompts = tokens[:, : lengths.max()]
         hidden, cache = _prefill(model, params, prompts, lengths, tokens.shape[1])
-        at_once, later = f64(to_logits(params, hidden)), []
+        at_once, later = f64(to_logits(model, params, hidden)), []
         for step in range(steps):
             hidden, cache = _decode(model, params, tokens[rows, lengths + step], cache)
-            later.append(f64(to_logits(params, hidden)))
+            later.append(f64(to_logits(model, params, hidden)))
     return [np.vstack([at_once[i, : lengths[i]], *(x[i] for x in later)]) for i in rows]
