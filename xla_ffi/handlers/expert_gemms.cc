@@ -78,7 +78,7 @@ ffi::Error SummedGemm(cudaStream_t stream, int32_t device, Buffer table,
   return CheckCuda("moe", gemm::LaunchExpertSum(terms, num_sms, stream));
 }
 
-// `kept` holds a result for gate and up, or nothing. A further operand may give it its buffer.
+// `kept` holds a result for gate and up, or nothing. A last operand may alias it, and is not read.
 ffi::Error SwigluGemm(cudaStream_t stream, int32_t device, Buffer table, Buffer choice_of_row,
                       Buffer token_of_row, Buffer x, Buffer x_scales, Buffer w_gate,
                       Buffer gate_scales, Buffer w_up, Buffer up_scales, ffi::RemainingArgs,

@@ -138,7 +138,8 @@ auto BindQuantizing() {
 
 }  // namespace
 
-// Invariance has targets of its own, because programs that were exported lack any new attribute.
+// Batch invariance has targets of its own rather than an attribute, which programs exported by an
+// earlier release would lack.
 DEFINE_HANDLER(Jaxbf16Fp8GemmCuda, Fp8Gemm<false>, BindGemm());
 DEFINE_HANDLER(Jaxbf16Fp8GemmCudaInvariant, Fp8Gemm<true>, BindGemm());
 DEFINE_HANDLER(Jaxbf16Fp8GemmQuantizing, Fp8GemmQuantizing<false>, BindQuantizing());

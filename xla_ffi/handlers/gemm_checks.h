@@ -22,7 +22,8 @@ inline ffi::Error CheckOperand(std::string_view name, ffi::AnyBuffer values, ffi
                      {batch, ScaleRows(blocking, rows), CeilDiv(k, kBlock)});
 }
 
-// Checks an activation of `moe`. Its values may be tokens, but its 1x128 scales are of the rows.
+// Checks an activation of `moe`. Its values may be in the order of the tokens, for the kernel to
+// gather, but its 1x128 scales are always in the order of the sorted rows.
 inline ffi::Error CheckRowsOrTokens(ffi::AnyBuffer values, ffi::AnyBuffer scales, int64_t rows,
                                     int64_t k) {
   RETURN_IF_ERROR(CheckRank("moe: x", values, 3));

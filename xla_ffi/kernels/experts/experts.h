@@ -69,7 +69,7 @@ struct FewTokens {
   const float* weights;
   const __nv_bfloat16* x;
   Weight gate, up, down;
-  __nv_bfloat16 *hidden, *out;  // The first is scratch, with a row for each choice.
+  __nv_bfloat16 *hidden, *out;  // `hidden` is scratch, with a row for each choice.
   int32_t width, hidden_width;
   bool power_of_two;
 };

@@ -1,7 +1,7 @@
 // The forward pass of `moe` for a few tokens, in two kernels that do little but read the weights.
 //
 // Nothing is sorted. A warp multiplies one choice's vector by 16 rows of its expert's weights, and
-// quantizes that vector for itself. The arithmetic is that of the GEMMs, but for the order of sums.
+// quantizes that vector for itself. It differs from the GEMMs only in the order of its sums.
 #include "kernels/common/activations.cuh"
 #include "kernels/experts/experts.h"
 #include "kernels/sm90_gemm/ptx.cuh"

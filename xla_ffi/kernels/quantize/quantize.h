@@ -20,9 +20,8 @@ struct Problem {
   int64_t padded_rows;  // The column-major result has this many. Only groups add any padding.
   Output row_major, column_major;
   bool power_of_two;
-  bool launch_dependents =
-      false;          // This allows a programmatic dependent launch of the next kernel.
-  GroupTable groups;  // If it has spans, the grid's rows follow its row tiles.
+  bool launch_dependents = false;  // The next kernel may be a programmatic dependent launch.
+  GroupTable groups;               // If it has spans, the grid's rows follow its row tiles.
 };
 
 // The grid has one CTA for each 128x128 tile of each matrix.
@@ -37,13 +36,13 @@ cudaError_t Launch(const Problem& problem, Grid grid, DType type, bool e5m2, cud
 cudaError_t LaunchSwiglu(const Problem& problem, const void* up, Grid grid, bool e5m2,
                          cudaStream_t stream);
 
-// Each of the first two has gate or up as its x, in bf16, and that one's gradient as its outputs.
-// The third has no x, and may ask for silu(gate) * up, column-major.
+// `of_gate` has gate as its x, in bf16, and gate's gradient as its outputs. `of_up` has the same
+// for up. `of_product` has no x, and may ask for silu(gate) * up, column-major.
 struct SwigluGradients {
   Problem of_gate, of_up, of_product;
 };
 
-// Quantizes those, given the product's gradient in bf16.
+// Computes and quantizes those outputs from dh, the gradient of silu(gate) * up in bf16.
 cudaError_t LaunchSwigluGradients(const SwigluGradients& problems, const void* dh, Grid grid,
                                   bool e5m2, bool product_in_e5m2, cudaStream_t stream);
 

@@ -10,8 +10,7 @@ using Pair = __nv_bfloat162;
 // the tile of one that starts a little later.
 __device__ void PrefetchLaterTile(const Problem& p, Grid grid,
                                   std::initializer_list<const void*> arrays) {
-  // Twice this many CTAs ahead, the prefetch costs more than it saves.
-  constexpr uint32_t kAhead = 100;
+  constexpr uint32_t kAhead = 100;  // In CTAs. Much further ahead, it costs more than it saves.
   const uint32_t later = blockIdx.x + kAhead, row_tile = later / grid.column_tiles;
   const int64_t row = row_tile % grid.row_tiles * int64_t{kBlock} + threadIdx.x / 2;
   const int64_t column = later % grid.column_tiles * int64_t{kBlock} + threadIdx.x % 2 * kBlock / 2;

@@ -60,7 +60,7 @@ struct KernelConfig {
       kEpilogue != EpilogueKind::kUnfused && kTileConfigs[kTile].max_splits() > 1;
   static constexpr bool kCanBypassTma = kEpilogue != EpilogueKind::kUnfused && kTileN <= kWgmmaM;
   static constexpr bool kCanQuantize = kTileConfigs[kTile].can_quantize();
-  static constexpr bool kInputMayBePending = false;  // That is the one which it quantizes.
+  static constexpr bool kInputMayBePending = false;  // Whether an overlapping kernel may write x.
   static constexpr bool kReleasesBeforeWait = kTileM > kTileN;  // See `Mainloop::ReleaseStage`.
 
   // The warps. kConsumers counts warpgroups, and kProducerWarps includes the store warps.

@@ -140,7 +140,8 @@ struct ExpertSwigluGradients : FunctorDefaults {
         dots[i] = terms.Differentiate(i, gate[i], up[i], dh[i], weights[i]);
       }
 
-      // Sixteen lanes share the rows. At each step they halve their rows, and swap the rest.
+      // Sixteen lanes have parts of the same eight rows, and reduce-scatter their sums. At each
+      // step a lane keeps half of its rows, and sends the other half to its partner.
       int row = half.fragment_row();
 #pragma unroll
       for (int rows = kFragment / 2; rows > 0; rows /= 2) {

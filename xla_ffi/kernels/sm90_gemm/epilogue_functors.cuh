@@ -43,7 +43,7 @@ struct Fragment {
   __device__ int Row(int row) const { return top + RowInSubtile(row); }
   __device__ int ColumnInTile(int octet) const { return 8 * octet + thread % 4 * 2; }
 
-  // Whether this is the one thread that writes a row's value.
+  // Whether this thread writes a row's scalar: it leads its quad, and the row is in bounds.
   __device__ bool Speaks(int row) const { return thread % 4 == 0 && Row(row) < rows; }
 
   uint32_t thread;
@@ -244,7 +244,7 @@ struct SoftmaxTerms : FunctorDefaults {
       ForEachInBlock(acc, block, row, [&](float& value) {
         const float term = Exp(value - maxima[block][row]), tanh = value * inverse_cap;
         sum += term;
-        // The maximum keeps padding at zero.
+        // Padding has a logit of -inf, and fmaxf keeps its result at zero rather than NaN.
         value = kCapped ? term * fmaxf(1 - tanh * tanh, 0) : term;
       });
       sum = ReduceInQuad(sum, [](float a, float b) { return a + b; });

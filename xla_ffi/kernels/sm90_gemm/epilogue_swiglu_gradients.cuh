@@ -114,7 +114,7 @@ __device__ __forceinline__ void QuantizeSwigluGradients(WideAccumulators& acc, c
       gate[i] = up[i] = {};  // The compiler would keep the old ones until the next are loaded.
     }
 
-    // Eight warps cannot hide a barrier, so the three terms share each.
+    // Eight warps are too few to hide a barrier's latency, so the three terms share the barriers.
     using quantize::TileQuantizer;
     const quantize::Tile half = half_at(left);
     const TileQuantizer<kFormat, __nv_bfloat162> of_gate(p.of_gate, half, terms.d_gate, scratch[0]);

@@ -90,7 +90,7 @@ inline Problem InterleavedWithUp(Problem gate) {
   return gate;
 }
 
-// Fills in all but the functor, and the parts of an operand after its first.
+// The caller fills in the functor, and any part of an operand after its first.
 template <typename C, typename Scheduler>
 cudaError_t MakeKernelParams(const Problem& p, const Plan& plan,
                              KernelParams<C, Scheduler>& params) {

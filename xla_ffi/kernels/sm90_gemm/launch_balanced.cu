@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kSumThreads = 256, kSumCtasPerSm = 4;
 
-// A piece has at least its share of all the blocks, so the pieces always fit.
+// Cuts the groups that have well over the mean number of blocks. A piece has at least
+// 1 / `balancing.pieces` of all the blocks, so the pieces never outnumber their buffers.
 __global__ void CutKernel(GroupTable table, Balancing balancing) {
   cudaTriggerProgrammaticLaunchCompletion();
   const int64_t total = max(table.spans[table.groups].first_tile, 1), most = balancing.pieces;

@@ -56,7 +56,7 @@ enum class Grouping : int32_t {
 // matrix is left unwritten.
 struct alignas(16) KRange {
   int32_t begin, end;
-  int32_t group, siblings;  // A piece of a group knows which, and how many pieces that has.
+  int32_t group, siblings;  // For a piece: its group, and the number of pieces in that group.
 };
 
 struct Problem {
@@ -111,7 +111,7 @@ struct ExpertProducts {
 struct Routing {
   const int32_t* experts;
   int32_t count;
-  int32_t choices_per_row;  // So many in a run share a row of lhs.
+  int32_t choices_per_row;  // This many consecutive choices share a row of lhs.
 };
 
 // Each choice has a weight, and gets a term of that weight's gradient for each block of N.

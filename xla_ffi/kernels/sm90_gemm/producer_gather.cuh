@@ -9,8 +9,8 @@
 
 namespace jaxbf16::gemm {
 
-// The scales are already in the order of the rows. Gathered here, each would take a line of the
-// little L1 that is left, as a row's values do.
+// The scales are already in the order of the rows. If they were gathered here, each would take a
+// whole cache line, and smem leaves little room for L1.
 struct GatherParams {
   const uint8_t* values;
   const int32_t* token_of_row;

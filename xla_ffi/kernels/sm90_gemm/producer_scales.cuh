@@ -16,7 +16,7 @@ struct OperandParams {
   int row_shift;  // This is log2 of the number of rows that share a scale.
   int rows;
   bool is_pending;  // The previous kernel may still be writing the operand.
-  int k_blocks;     // Only the terms of a sum use this. Those that a problem lacks have none.
+  int k_blocks;     // Only the terms of a sum use this. It is zero for an unused term.
 
   // Rows past the edge read the last row's scale. Their results are dropped.
   __device__ uint32_t ScaleOffset(int row) const {

@@ -7,7 +7,8 @@
 
 namespace jaxbf16::gemm {
 
-// A tile's number within its weight, and which matrix of each stack it takes. `CoordOf` has x's.
+// A tile's number within its weight, and its matrices in the stacks of weights and of results. Its
+// matrix of x is the `batch` that `CoordOf` gives.
 struct Matrices {
   int tile, of_weight, of_result;
 };
