@@ -6,7 +6,7 @@ from jax import lax
 
 from inference.architecture import Mixture
 
-TOKENS_AT_ONCE = 512  # Each has a result from every expert for a moment.
+TOKENS_AT_ONCE = 512  # This bounds memory, for each token may go through every expert.
 
 
 def route(mixture: Mixture, x: jax.Array, router: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ import huggingface_hub.errors
 import jinja2
 import jinja2.sandbox
 import tokenizers
+from lm.paths import local_path
 
 # The class that encodes and decodes differs between tokenizers 0.x and 1.x, and both are in use.
 Tokenizer = Any
@@ -24,10 +25,12 @@ COMPANIONS = (
 
 
 def find_folder(name: str, *, weights: bool = True) -> Path:
-    """Files are fetched by name, for a mirror of the hub may be unable to list them."""
-    if "://" in name:
-        raise ValueError(f"{name!r} is a URL. Give a local folder, or a hub name: owner/model.")
-    if (folder := Path(name).expanduser()).is_dir():
+    """The local folder of that name, or else the folder that the hub's model is fetched into.
+
+    Files are fetched by name, for a mirror of the hub may be unable to list them.
+    """
+    folder = local_path(name, wanted="a local folder, or a hub name: owner/model")
+    if folder.is_dir():
         return folder
 
     def fetch(file: str) -> Path:
@@ -105,7 +108,7 @@ def encode_prompt(folder: Path, tokenizer: Tokenizer, prompt: str, *, chat: bool
         for name, token in settings.items()
         if name.endswith("_token") and token is not None
     }
-    # The template is a stranger's program.
+    # The template is code that came with the model, so it runs in a sandbox.
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

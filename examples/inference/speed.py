@@ -1,4 +1,4 @@
-"""The speed of decoding, as its reader sees it."""
+"""The speed of decoding, by the clock on the host."""
 
 import dataclasses
 import time

@@ -108,7 +108,7 @@ def to_tensors(params: Params) -> dict[str, Tensor]:
 
 
 def random_params(model: Architecture, seed: int, *, fp8: bool) -> Params:
-    """Those of a model that has not been trained. With `fp8`, one projection at a time is wide."""
+    """Untrained parameters. With `fp8`, each projection is quantized as soon as it is drawn."""
     keys = (jax.random.fold_in(jax.random.key(seed, impl="rbg"), i) for i in itertools.count())
 
     def weight(module: str, shape: tuple[int, ...]) -> Any:
@@ -157,7 +157,10 @@ def _mlp_shapes(module: str, width: int, hidden: int, *stack: int) -> dict[str, 
 
 
 def stacked(params: Params) -> Params:
-    """A checkpoint may leave some layers wide, and so have several runs of like layers."""
+    """Stacks each run of like layers for a scan, and empties the layers of `params`.
+
+    A checkpoint that keeps only some layers in FP8 has several runs.
+    """
 
     def stack(*parts: jax.Array) -> jax.Array:
         return jnp.stack(parts)

@@ -27,7 +27,7 @@ class Layers(NamedTuple):
     """How the blocks multiply. `swiglu` and `moe` take the arguments of jaxbf16's.
 
     Attributes:
-        prepare: Is applied to each of the blocks' weights once, before all the microbatches.
+        prepare: What is applied to each of the blocks' weights once, before all the microbatches.
         head: The recipe of the head, which is in bf16 without one.
     """
 
