@@ -13,6 +13,8 @@ from jaxbf16._autocast.gathers import gathers, is_sharded
 from jaxbf16._autocast.notes import Note
 from jaxbf16._core.leaves import is_array
 from jaxbf16._layers.layer import Layer, evaluate
+from jaxbf16._ops.gemm.weight import WeightGemm
+from jaxbf16._ops.grouped.gemm import GroupedGemm
 from jaxbf16._ops.op import Composite, Gemm
 from jaxbf16._runtime import compat
 from jaxbf16._runtime.backends import lowering_platform
@@ -164,4 +166,7 @@ def _shapes(eqn: Eqn) -> str:
         first, second = operands[position - 1], operands[position]
     else:  # Scales may stand between the two operands.
         first, second = types[0], next((t for t in types[1:] if t.dtype.itemsize == 1), types[1])
-    return f"{list(first.shape)} x {list(second.shape)}"
+    shape, op = list(second.shape), eqn.params.get("op")
+    if isinstance(op, WeightGemm | GroupedGemm) and not op.swapped:
+        shape[-2:] = shape[-1], shape[-2]  # The op takes [out, in], but the user wrote x @ w.
+    return f"{list(first.shape)} x {shape}"

@@ -14,7 +14,7 @@ from meshes import AUTO, EXPLICIT, make_mesh, may_pad, run_sharded
 from programs import custom_calls, equations, lowered_for_cuda
 from reference import BF16, F32, ROW, TILE, assert_close, decode, random_quantized, varied
 
-from jaxbf16 import Recipe, autocast, explain, matmul, ragged_dot
+from jaxbf16 import Recipe, autocast, explain, matmul, moe, ragged_dot, swiglu
 
 in_fp8 = functools.partial(autocast, fp8=Recipe())
 BOUND = reference.BOUND[BF16]
@@ -275,6 +275,14 @@ def two_layers(params, x):
 def test_skip_replaces_the_default(skip, expected):
     params = {"mlp": {"up": jnp.ones((128, 128))}, "lm_head": jnp.ones((128, 128))}
     assert fp8_paths(in_fp8(two_layers, skip=skip), params, jnp.ones((2, 128))) == expected
+
+
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_explain_shows_a_fused_layers_weights_as_they_were_given(experts):
+    x, up, down = jnp.ones((4, 128)), jnp.ones((*experts, 128, 256)), jnp.ones((*experts, 256, 128))
+    routing = (jnp.zeros((4, 1), jnp.int32), jnp.ones((4, 1))) if experts else ()
+    rows = rows_of(moe if experts else swiglu, x, up, up, down, *routing)
+    assert [row[1].split(" x ")[1] for row in rows] == [str(list(w.shape)) for w in (up, up, down)]
 
 
 def test_explain_gives_each_reason_and_runs_nothing():
