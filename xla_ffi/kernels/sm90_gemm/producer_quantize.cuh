@@ -71,8 +71,9 @@ template <typename C, int kWarps, typename Pair, typename Scheduler>
 __device__ void QuantizeOperandFrom(SharedStorage<C>& smem, const Scheduler& scheduler,
                                     const QuantizeParams& params, int warp) {
   static_assert(C::kColumnScales && C::kCanQuantize);
-  // A team has one, two or four warps. A wide tile is planned only for rows that need four.
+  // A team has one, two or four warps. A wide tile is planned only for three or four tasks.
   constexpr bool kIsWide = C::kTileN > kMaxQuantizedRows;
+  static_assert(kWarps % (C::kTileN / kRowsPerTask) == 0, "a spare warp would repeat a task");
   static_assert((kIsWide ? kWarps / 4 : kWarps) <= C::kStages,
                 "a warp that skips every stage would misread a phase");
   const int log_team = kIsWide ? 2 : params.TasksPerStage() - 1;
