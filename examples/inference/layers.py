@@ -28,7 +28,8 @@ def project(model: Architecture, layer: Layer, module: str, x: jax.Array) -> jax
 def norm(model: Architecture, x: jax.Array, gain: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     wide *= lax.rsqrt(jnp.mean(wide**2, axis=-1, keepdims=True) + model.epsilon)
-    return wide.astype(x.dtype) * jnp.broadcast_to(gain, x.shape)
+    # With the gain first, XLA's kernel loads it before the sum, and not after.
+    return jnp.broadcast_to(gain, x.shape) * wide.astype(x.dtype)
 
 
 def queries_keys_values(
