@@ -1,7 +1,11 @@
 """Generates text with a Llama-family model in bf16 and in FP8, and compares perplexities.
 
 An FP8 checkpoint runs as it is, and is dequantized for the bf16 run. A wide checkpoint is quantized
-as it loads. Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE models are supported.
+as it loads. Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE models are supported. Experts may be stored
+one by one or stacked, and their router runs in float32.
+
+Several prompts run as one batch, and none sees the others. Another batch size can round
+differently, and so choose another of two tokens that are almost equally likely.
 
     python examples/generate.py
     python examples/generate.py Qwen/Qwen3-0.6B --prompt "What is a GPU?" --prompt "Name a bird."
@@ -63,7 +67,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--scan",
         action=argparse.BooleanOptionalAction,
         default=jax.default_backend() == "cpu",
-        help="scan the layers, which compiles sooner but runs slower",
+        help="scan the layers, which compiles sooner but runs slower; stacking them takes room for "
+        "a second copy of one projection of all layers",
     )
     add("--random-weights", action="store_true", help="take only the model's sizes and tokenizer")
     add("--cached", type=int, metavar="N", help="only time decoding, after N random tokens")
