@@ -5,7 +5,9 @@ standard library, byte by byte. The head stays in bf16. This needs no GPU.
 """
 
 import argparse
+import functools
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import adamw_loss
@@ -15,7 +17,7 @@ import optax
 import transformer
 from adamw_loss import BATCH, HELD_OUT, LENGTH
 from tabulate import tabulate
-from transformer import Architecture, Params, Parts
+from transformer import Architecture, Params
 
 import jaxbf16
 
@@ -27,17 +29,18 @@ MODELS = [
 LEARNING_RATE, MEASURED_BATCHES = 1e-3, 4
 
 
-def in_fp8(recipe: jaxbf16.Recipe) -> Parts:
-    return transformer.our_parts(recipe)._replace(cross_entropy=jaxbf16.linear_cross_entropy)
+def in_fp8(recipe: jaxbf16.Recipe) -> Callable[[Params, jax.Array], jax.Array]:
+    parts = transformer.our_parts(recipe)._replace(cross_entropy=jaxbf16.linear_cross_entropy)
+    return functools.partial(transformer.loss, parts=parts)
 
 
 WAYS = {
-    "bf16": transformer.PLAIN,
+    "bf16": jaxbf16.autocast(transformer.loss),
     "FP8": in_fp8(jaxbf16.Recipe()),
     "FP8 forward only": in_fp8(jaxbf16.Recipe(dgrad="bf16", wgrad="bf16")),
 }
 
-gradient_with = jax.jit(jax.grad(transformer.loss), static_argnums=2)
+gradients = {way: jax.jit(jax.grad(loss)) for way, loss in WAYS.items()}
 exact_gradient = jax.jit(jax.grad(adamw_loss.loss))
 
 
@@ -48,7 +51,7 @@ def relative_error(gradient: Params, exact: Params) -> float:
 def errors(params: Params, tokens: np.ndarray) -> list[float]:
     """That of all parameters together for each of `WAYS`, and that of FP8's worst parameter."""
     exact = exact_gradient(params, tokens)
-    found = {way: gradient_with(params, tokens, parts) for way, parts in WAYS.items()}
+    found = {way: gradient(params, tokens) for way, gradient in gradients.items()}
     worst = max(jax.tree.leaves(jax.tree.map(relative_error, found["FP8"], exact)))
     return [*(relative_error(gradient, exact) for gradient in found.values()), worst]
 

@@ -21,7 +21,7 @@ from jaxbf16._layers.weights import Weight, is_quantized
 from jaxbf16._ops.gemm.bf16 import Bf16Gemm
 from jaxbf16._ops.op import Output
 from jaxbf16._runtime.capabilities import default_device
-from jaxbf16._runtime.compat import Eqn
+from jaxbf16._runtime.compat import CPU_SUMS_IN_BF16, Eqn
 from jaxbf16._sharding.plan import numbered
 from jaxbf16._sharding.specs import is_partitioned, is_reduced, mesh_of, spec_of
 
@@ -77,8 +77,9 @@ def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: D
 
     def multiply(dtype: DType, *operands: jax.Array) -> jax.Array:
         own = params | {"preferred_element_type": dtype}
-        is_mixed = eqn.primitive.name == "dot_general" and (operands[0].dtype, dtype) == (BF16, F32)
-        if is_mixed and _is_on_cpu():  # XLA's bf16 kernel there fails on some layouts.
+        in_bf16 = eqn.primitive.name == "dot_general" and operands[0].dtype == BF16
+        # In these cases, XLA's bf16 kernel for a CPU fails or loses precision on some layouts.
+        if in_bf16 and (dtype == F32 or CPU_SUMS_IN_BF16) and _is_on_cpu():
             own["precision"] = lax.DotAlgorithmPreset.F32_F32_F32
         return eqn.primitive.bind(*operands, **own)
 

@@ -24,6 +24,7 @@ from jax._src import (
 )
 from jax._src.interpreters import mlir
 from jax._src.interpreters.batching import AxisData as AxisData
+from jax._src.lib import version as jaxlib_version
 from jax._src.lib import xla_client
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
@@ -39,6 +40,9 @@ constrain_to_type = mlir.lower_with_sharding_in_types
 
 # For `jit`. From JAX 0.11 on, True leaves the call in the traced program until that is lowered.
 INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+# On a CPU, these add up a bf16 product in bf16 if both its operands are transposed.
+CPU_SUMS_IN_BF16 = (0, 11, 2) <= jaxlib_version < (0, 12, 1)
 
 
 class LoweringContext(Protocol):

@@ -15,6 +15,7 @@ from jaxbf16._core.checks import check_array, check_dtype, product_shape
 from jaxbf16._core.dtypes import BF16, F32, FLOATS, Shaped
 from jaxbf16._ops.op import Gemm, Output, Result, Tangent
 from jaxbf16._runtime.backends import Backend, check_backend
+from jaxbf16._runtime.compat import CPU_SUMS_IN_BF16
 from jaxbf16._sharding.latency import gemm_call
 from jaxbf16._sharding.plan import Signature, numbered
 
@@ -132,12 +133,13 @@ class Bf16Gemm(Gemm):
     def xla(self, a: jax.Array, b: jax.Array) -> list[jax.Array]:
         def gemm(a: jax.Array, a_swapped: bool, b: jax.Array, b_swapped: bool) -> jax.Array:
             numbers = ((2 - a_swapped,), (2 - b_swapped,)), ((0,), (0,))
-            if a.dtype == self.output.dtype:
+            dtype = a.dtype if a.dtype == self.output.dtype else F32
+            if dtype == a.dtype and not CPU_SUMS_IN_BF16:
                 return lax.dot_general(a, b, numbers)
-            # XLA's CPU back end fails on some bf16 products with a float32 result.
+            # XLA's CPU back end also fails on some bf16 products with a float32 result.
             return lax.platform_dependent(
-                cpu=lambda: lax.dot_general(_widened(a), _widened(b), numbers),
-                default=lambda: lax.dot_general(a, b, numbers, preferred_element_type=F32),
+                cpu=lambda: lax.dot_general(_widened(a), _widened(b), numbers).astype(dtype),
+                default=lambda: lax.dot_general(a, b, numbers, preferred_element_type=dtype),
             )
 
         return self._as_matrices(gemm, a, b)
