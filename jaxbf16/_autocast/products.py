@@ -75,11 +75,13 @@ def _unquantized(eqn: Eqn, values: Sequence[Value], choice: Choice, out_dtype: D
         a, b = a.astype(F32), b.astype(F32)
         out_dtype = F32 if is_reduced(out) else out_dtype  # Its sum is still to come.
 
+    may_lose_precision = CPU_SUMS_IN_BF16 and Output(dtype).safe_sum
+
     def multiply(dtype: DType, *operands: jax.Array) -> jax.Array:
         own = params | {"preferred_element_type": dtype}
         in_bf16 = eqn.primitive.name == "dot_general" and operands[0].dtype == BF16
         # In these cases, XLA's bf16 kernel for a CPU fails or loses precision on some layouts.
-        if in_bf16 and (dtype == F32 or CPU_SUMS_IN_BF16) and _is_on_cpu():
+        if in_bf16 and (dtype == F32 or may_lose_precision) and _is_on_cpu():
             own["precision"] = lax.DotAlgorithmPreset.F32_F32_F32
         return eqn.primitive.bind(*operands, **own)
 
