@@ -25,21 +25,21 @@ BARS = {
 }
 
 
-def rates_of(model: str, suites: dict[str, list[Row]]) -> list[float]:
-    rates = {
-        (suite, row.contender): row.rate
+def speeds_of(model: str, suites: dict[str, list[Row]]) -> list[float]:
+    speeds = {
+        (suite, row.contender): row.relative
         for suite, rows in suites.items()
         for row in rows
         if row.case == f"{model}, unrolled"
     }
-    if missing := [f"{c} in {s}" for s, c, _ in BARS.values() if (s, c) not in rates]:
+    if missing := [f"{c} in {s}" for s, c, _ in BARS.values() if (s, c) not in speeds]:
         raise ValueError(f"the results for {model} lack {'; '.join(missing)}")
-    return [rates[suite, contender] for suite, contender, _ in BARS.values()]
+    return [speeds[suite, contender] for suite, contender, _ in BARS.values()]
 
 
-def draw(axes: Axes, title: str, rates: list[float]) -> None:
-    bars = axes.barh(list(BARS), rates, color=[color for *_, color in BARS.values()])
-    axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+def draw(axes: Axes, title: str, speeds: list[float]) -> None:
+    bars = axes.barh(list(BARS), speeds, color=[color for *_, color in BARS.values()])
+    axes.bar_label(bars, fmt="{:.2f}x", padding=3)
     axes.set(title=title, xticks=[], xmargin=0.18)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
@@ -59,14 +59,14 @@ def main(argv: list[str] | None = None) -> None:
             parser.error(f"{path} is not a results.json of run.py: {error!r}")
         suites |= own
     try:
-        rates = {title: rates_of(model, suites) for model, title in MODELS.items()}
+        speeds = {title: speeds_of(model, suites) for model, title in MODELS.items()}
     except ValueError as error:
         parser.error(str(error))
 
     figure = Figure(figsize=(9, 2.6), dpi=110, layout="constrained")
-    figure.suptitle(f"Tokens a second in training ({setting})")
-    for axes, title in zip(figure.subplots(1, len(rates), sharey=True), rates, strict=True):
-        draw(axes, title, rates[title])
+    figure.suptitle(f"Training speed over torchao's ({setting})")
+    for axes, title in zip(figure.subplots(1, len(speeds), sharey=True), speeds, strict=True):
+        draw(axes, title, speeds[title])
     axes.invert_yaxis()
     figure.savefig(arguments.out)
 

@@ -150,12 +150,12 @@ def test_one_command_gives_a_table_json_and_a_plot(tmp_path):
 
 
 def test_the_overview_draws_the_saved_results(tmp_path, monkeypatch, capsys):
-    def rows(rates):
+    def rows(speeds):
         cases = {"Small, unrolled": 1, "Small, scanned": 1000, "Wide, unrolled": 10}
         return [
-            report.Row(case, contender, 1, 0, rate * factor, "tokens/s", 1, None)
+            report.Row(case, contender, 1, 0, 1, "tokens/s", speed * factor, None)
             for case, factor in cases.items()
-            for contender, rate in rates.items()
+            for contender, speed in speeds.items()
         ]
 
     float32 = {overview.FLOAT32: rows({"torchao": 2, "bf16": 1, "autocast": 3, "our layers": 4})}
