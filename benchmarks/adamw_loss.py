@@ -81,14 +81,18 @@ def trained(way: str, rate: float, params: Params, batches: Array) -> tuple[Para
     return params, lax.map(functools.partial(loss, params), batches[steps:]).mean()
 
 
+def sequences() -> np.ndarray:
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
+    return text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1).astype(np.int32)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=3, help="orders of the text")
     arguments = parser.parse_args()
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
-    rows = text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1).astype(np.int32)
+    rows = sequences()
     losses = np.zeros((len(WAYS), len(RATES), arguments.seeds))
     for seed in tqdm(range(arguments.seeds), disable=None):
         params, rng = transformer.random_params(MODEL, False), np.random.default_rng(seed)

@@ -6,16 +6,14 @@ standard library, byte by byte. The head stays in bf16. This needs no GPU.
 
 import argparse
 import functools
-import sysconfig
 from collections.abc import Callable
-from pathlib import Path
 
 import adamw_loss
 import jax
 import numpy as np
 import optax
 import transformer
-from adamw_loss import BATCH, HELD_OUT, LENGTH
+from adamw_loss import BATCH, HELD_OUT, sequences
 from tabulate import tabulate
 from transformer import Architecture, Params
 
@@ -54,12 +52,6 @@ def errors(params: Params, tokens: np.ndarray) -> list[float]:
     found = {way: gradient(params, tokens) for way, gradient in gradients.items()}
     worst = max(jax.tree.leaves(jax.tree.map(relative_error, found["FP8"], exact)))
     return [*(relative_error(gradient, exact) for gradient in found.values()), worst]
-
-
-def sequences() -> np.ndarray:
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = np.frombuffer(b"".join(file.read_bytes() for file in files), np.uint8)
-    return text[: len(text) - len(text) % (LENGTH + 1)].reshape(-1, LENGTH + 1).astype(np.int32)
 
 
 def main() -> None:

@@ -93,7 +93,7 @@ def check_arguments(parser: argparse.ArgumentParser, arguments: argparse.Namespa
         parser.error("--learning-rate must be a positive number")
     if arguments.batch % arguments.microbatches:
         parser.error(f"--microbatches must divide the --batch of {arguments.batch}")
-    out = arguments.out.expanduser().resolve()
+    out = arguments.out.resolve()
     if not arguments.no_save and any(out.is_relative_to(p.resolve()) for p in arguments.text or []):
         parser.error(f"--out {arguments.out} is within --text, so its files would be trained on")
 

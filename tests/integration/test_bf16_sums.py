@@ -6,18 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import BF16
+from reference import BF16, assert_close, f64
 
 from jaxbf16 import autocast, bf16_gemm
 
+ONE_ROUNDING = 2**-9
 PRODUCTS = {
     "bf16_gemm": lambda a, b: bf16_gemm(a, b, backend="xla"),
     "autocast": autocast(lambda a, b: a @ b.mT),
 }
-
-
-def assert_rounded_once(found, exact):
-    assert np.linalg.norm(np.float64(found) - exact) < 2**-9 * np.linalg.norm(exact)
 
 
 @pytest.mark.optimized
@@ -26,7 +23,7 @@ def test_operands_in_any_layout(name, rng):
     a, b = (rng.standard_normal((rows, 512)).astype(BF16) for rows in (128, 256))
     for turn_a, turn_b in itertools.product([jnp.asarray, jnp.transpose], repeat=2):
         product = jax.jit(lambda a, b: PRODUCTS[name](turn_a(a), turn_b(b)))  # noqa: B023
-        assert_rounded_once(product(turn_a(a), turn_b(b)), np.float64(a) @ np.float64(b).T)
+        assert_close(product(turn_a(a), turn_b(b)), f64(a) @ f64(b).T, ONE_ROUNDING)
 
 
 @pytest.mark.optimized
@@ -35,4 +32,4 @@ def test_a_weights_gradient_over_several_token_axes(rng):
     layer = autocast(lambda w, x: x @ w)
     gradient = jax.jit(jax.grad(lambda w, x, dy: (layer(w, x) * dy).sum()))
     found = gradient(jnp.ones((128, 256)), np.float32(x), np.float32(dy))
-    assert_rounded_once(found, np.tensordot(np.float64(x), np.float64(dy), ((0, 1), (0, 1))))
+    assert_close(found, np.tensordot(f64(x), f64(dy), ((0, 1), (0, 1))), ONE_ROUNDING)
