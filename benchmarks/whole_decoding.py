@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -65,8 +65,6 @@ SMALLEST = {
     "num_experts": 16,
 }
 
-Step = Callable[[Params, tasks.State], tasks.State]
-
 
 def cases(sizes: Sizes) -> Iterator[Case]:
     """A token for each sequence, with FP8 weights and a bf16 head. The work is the bytes read."""
@@ -87,12 +85,12 @@ def shrunk(config: dict[str, Any], sizes: Sizes) -> Architecture:
     return read_architecture(config | own)
 
 
-def ways(model: Architecture) -> dict[str, Step]:
+def ways(model: Architecture) -> dict[str, tasks.Step]:
     """Under `autocast`, the model sees its weights as arrays, and so takes its plain JAX path."""
 
     def step(model: Architecture, params: Params, state: tasks.State) -> tasks.State:
         after = tasks.step(model, 0.0, params, state)
-        # Every launch finds as many tokens cached.
+        # Every step finds as many tokens cached.
         return after._replace(cache=after.cache._replace(lengths=state.cache.lengths))
 
     invariant = dataclasses.replace(model.recipe, batch_invariant=True)
@@ -110,16 +108,16 @@ def take_turns(model: Architecture, params: Params, batch: int, cached: int) -> 
     cache = Cache(layers, jnp.full(batch, cached, jnp.int32))
     tokens = jax.random.randint(jax.random.key(0), (batch,), 0, model.vocabulary)
     state = [tasks.State(tokens, cache, jax.random.split(jax.random.key(0), batch))]
-    work = bytes_read(model, params, batch, cached)
+    work, runs = bytes_read(model, params, batch, cached), tasks.steps_per_launch()
 
-    def contender(name: str, step: Step) -> Contender:
-        compiled = tasks.compile_step(step, params, state[0])
+    def contender(name: str, step: tasks.Step) -> Contender:
+        compiled = tasks.compile_steps(step, runs, params, state[0])
 
         def launch() -> jax.Array:
-            state[0] = compiled(params, state[0])
-            return state[0].tokens.copy()
+            state[0], decoded = compiled(params, state[0])
+            return decoded
 
-        return Contender(name, launch, work, memory=peak_memory(compiled))
+        return Contender(name, launch, work, runs, memory=peak_memory(compiled))
 
     steps = ways(model)
     with ThreadPoolExecutor() as pool:  # An unrolled model takes long to compile.

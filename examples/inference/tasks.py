@@ -1,7 +1,7 @@
 """Generating tokens, and scoring them."""
 
-import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from inference.architecture import Architecture
 from inference.decoding import Cache, decode, prefill
 from inference.layers import to_logits
 from inference.weights import Params, is_stack
 
-STEPS_AHEAD = 2  # The device has these to run while the host waits for a token, and handles it.
 # Small kernels that do not depend on each other then run side by side.
 CONCURRENT: dict[str, Any] = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 # cuBLAS reads a layer's cache inside its stack. For a GEMM of its own, XLA would copy that out.
@@ -26,6 +26,9 @@ class State(NamedTuple):
     tokens: jax.Array  # [batch]. They are the newest, and are not in the cache yet.
     cache: Cache
     keys: jax.Array  # [batch], for sampling.
+
+
+Step = Callable[[Params, State], State]
 
 
 def generate(
@@ -47,8 +50,7 @@ def generate(
         raise ValueError("there must be a prompt, and each must have a token")
     model.check_length(max(map(len, prompts)) + count)
     running = list(range(len(prompts)))
-    for tokens in _stream(model, params, prompts, count, temperature, seed) if count else ():
-        new = tokens.tolist()
+    for new in itertools.islice(_stream(model, params, prompts, count, temperature, seed), count):
         if not (running := [i for i in running if new[i] not in stop]):
             return
         yield {i: new[i] for i in running}
@@ -66,10 +68,24 @@ def step(model: Architecture, temperature: float, params: Params, state: State) 
     return _sample(temperature, to_logits(model, params, hidden), cache, state.keys)
 
 
-def compile_step(fn: Callable[[Params, State], State], params: Params, state: State) -> Any:
-    """The state is donated, so the cache grows in place and a CUDA graph keeps its addresses."""
+def steps_per_launch() -> int:
+    """The host takes longer to pass a model's arrays than a GPU takes for one step."""
+    return 1 if jax.default_backend() == "cpu" else 8
+
+
+def compile_steps(fn: Step, count: int, params: Params, state: State) -> Any:
+    """A launch of `count` steps, which gives the last state and `tokens[count, batch]`."""
+
+    def steps(params: Params, state: State) -> tuple[State, jax.Array]:
+        def one(before: State, _: None) -> tuple[State, jax.Array]:
+            after = fn(params, before)
+            return after, after.tokens
+
+        return lax.scan(one, state, length=count)
+
     options = CONCURRENT | (ONLY_CUBLAS if any(map(is_stack, params.layers)) else {})
-    return jax.jit(fn, donate_argnums=1).lower(params, state).compile(options)
+    # The state is donated, so the cache grows in place and a CUDA graph keeps its addresses.
+    return jax.jit(steps, donate_argnums=1).lower(params, state).compile(options)
 
 
 def _stream(
@@ -79,27 +95,30 @@ def _stream(
     count: int,
     temperature: float,
     seed: int,
-) -> Iterator[jax.Array]:
+) -> Iterator[list[int]]:
+    """The tokens of `count` steps, and of a few more if the last launch has room for them."""
     lengths = np.array(list(map(len, prompts)), np.int32)
     padded = np.array([np.pad(own, (0, lengths.max() - len(own))) for own in prompts], np.int32)
     keys = jnp.stack([jax.random.key(seed + i) for i in range(len(prompts))])
-    state = _start(model, temperature, padded.shape[1] + count, params, padded, lengths, keys)
+    together = steps_per_launch()
+    launches = math.ceil((count - 1) / together)
+    capacity = padded.shape[1] + launches * together
+    state = _start(model, temperature, capacity, params, padded, lengths, keys)
     first = state.tokens.copy()
-    if count > 1:
-        advance = compile_step(functools.partial(step, model, temperature), params, state)
-        # A first run loads the kernels. The real step then writes over what this one has cached.
-        state = jax.block_until_ready(advance(params, state))
+    if launches:
+        one_step = functools.partial(step, model, temperature)
+        advance = compile_steps(one_step, together, params, state)
+        # A first run loads the kernels. The real steps then write over what it has cached.
+        state, _ = jax.block_until_ready(advance(params, state))
         cache = state.cache._replace(lengths=jnp.array(lengths))
         state = State(first.copy(), cache, state.keys)
-    yield first
-    queued: collections.deque[jax.Array] = collections.deque()
-    for _ in range(count - 1):
-        state = advance(params, state)
-        queued.append(state.tokens.copy())  # The next step overwrites the original.
-        queued[-1].copy_to_host_async()
-        if len(queued) > STEPS_AHEAD:
-            yield queued.popleft()
-    yield from queued
+    yield first.tolist()
+    earlier = np.empty((0, len(prompts)), np.int32)
+    for _ in range(launches):
+        state, tokens = advance(params, state)
+        yield from earlier.tolist()  # The device has the next launch to run meanwhile.
+        earlier = tokens
+    yield from earlier.tolist()
 
 
 @functools.partial(jax.jit, static_argnames=("model", "temperature", "capacity"))

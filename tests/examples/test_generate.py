@@ -109,19 +109,33 @@ def test_each_sequence_stops_by_itself(folder):
 
 
 def test_steps_are_launched_ahead_until_all_have_stopped(folder, monkeypatch):
-    (model, params), compile_step, launches = in_float32(folder), tasks.compile_step, []
+    (model, params), compile_steps, launches = in_float32(folder), tasks.compile_steps, []
 
     def counted(*arguments):
-        step = compile_step(*arguments)
-        return lambda *operands: launches.append(1) or step(*operands)
+        steps = compile_steps(*arguments)
+        return lambda *operands: launches.append(1) or steps(*operands)
 
-    monkeypatch.setattr(tasks, "compile_step", counted)
-    seen = [(new[0], len(launches)) for new in generate(model, params, [[5]], 7, temperature=2)]
+    monkeypatch.setattr(tasks, "compile_steps", counted)
+    monkeypatch.setattr(tasks, "steps_per_launch", lambda: 2)
+    seen = [(new[0], len(launches)) for new in generate(model, params, [[5]], 8, temperature=2)]
     tokens, launched = zip(*seen, strict=True)
-    assert launched == (1, 4, 5, 6, 7, 7, 7)  # The first launch only warms up.
+    assert launched == (1, 3, 3, 4, 4, 5, 5, 5)  # The first launch only warms up.
     launches.clear()
     assert len(list(generate(model, params, [[5]], 60, temperature=2, stop={tokens[1]}))) == 1
-    assert len(launches) == 4
+    assert len(launches) == 3
+
+
+@pytest.mark.parametrize("count", [1, 2, 9, 10])
+def test_the_steps_in_a_launch_do_not_change_the_text(folder, monkeypatch, count):
+    model, params = in_float32(folder)
+
+    def in_launches_of(steps):
+        monkeypatch.setattr(tasks, "steps_per_launch", lambda: steps)
+        return texts(model, params, PROMPTS, count, temperature=2)
+
+    together = in_launches_of(8)
+    assert together == in_launches_of(1)
+    assert set(map(len, together)) == {count}
 
 
 def test_the_speed_leaves_out_the_first_tokens_and_stopped_sequences(monkeypatch):
