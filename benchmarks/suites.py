@@ -30,7 +30,9 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "quantize": bandwidth.quantize,
     "split": bandwidth.split,
     "matmul": functools.partial(layers.matmul, layers.LINEAR_SHAPES),
-    "narrow_matmul": functools.partial(layers.matmul, layers.NARROW_SHAPES),
+    "narrow_matmul": functools.partial(
+        layers.matmul, layers.NARROW_SHAPES, passes=layers.NARROW_PASSES
+    ),
     "grouped_gemm": experts.gemm,
     "experts": experts.layer,
     "expert_decoding": experts.decoding,
