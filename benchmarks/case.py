@@ -76,19 +76,12 @@ def jitted(
     sets: Sequence[Any],
     work: float,
     flags: dict[str, Any] | None = None,
-    passes: int = 1,
 ) -> Contender:
-    """A launch goes through `sets` that many times, so that quick work can outlast the host's."""
-
-    def one_pass(sets: Sequence[Any]) -> list[Any]:
-        return [fn(*arguments) for arguments in sets]
-
-    def looped(sets: Sequence[Any]) -> list[Any]:
-        return jax.lax.fori_loop(1, passes, lambda *_: one_pass(sets), one_pass(sets))
-
-    compiled = jax.jit(one_pass if passes == 1 else looped).lower(sets).compile(flags)
-    launch = functools.partial(compiled, sets)
-    return Contender(name, launch, work, passes * len(sets), memory=peak_memory(compiled))
+    program = jax.jit(lambda sets: [fn(*arguments) for arguments in sets])
+    compiled = program.lower(sets).compile(flags)
+    return Contender(
+        name, functools.partial(compiled, sets), work, len(sets), memory=peak_memory(compiled)
+    )
 
 
 def label(shape: Sequence[int]) -> str:

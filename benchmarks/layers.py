@@ -12,10 +12,9 @@ from jaxbf16 import Recipe
 
 LINEAR_SHAPES = [(8192, 4096, 14336), (8192, 14336, 4096), (8192, 8192, 8192)]  # Tokens, in, out.
 NARROW_SHAPES = [(8192, 1024, 1024), (8192, 2048, 2048), (8192, 4096, 4096)]
-NARROW_PASSES = 16  # At a width of 1024, one pass ends before the host has launched the next.
 
 
-def matmul(shapes: Sequence[tuple[int, int, int]], sizes: Sizes, passes: int = 1) -> Iterator[Case]:
+def matmul(shapes: Sequence[tuple[int, int, int]], sizes: Sizes) -> Iterator[Case]:
     ways: dict[str, Callable[..., jax.Array]] = {
         "bf16": jnp.dot,
         "matmul": jaxbf16.matmul,
@@ -24,7 +23,7 @@ def matmul(shapes: Sequence[tuple[int, int, int]], sizes: Sizes, passes: int = 1
     for tokens, k, n in (sizes(*shape) for shape in shapes):
         sets, flops = input_sets((tokens, k), (k, n), (tokens, n)), 6 * tokens * k * n
         contenders = [
-            jitted(name, functools.partial(forward_and_backward, fn), sets, flops, passes=passes)
+            jitted(name, functools.partial(forward_and_backward, fn), sets, flops)
             for name, fn in ways.items()
         ]
         yield Case(label((tokens, k, n)), "TFLOP/s", contenders, LONG_TURN)

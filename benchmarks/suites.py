@@ -30,9 +30,7 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "quantize": bandwidth.quantize,
     "split": bandwidth.split,
     "matmul": functools.partial(layers.matmul, layers.LINEAR_SHAPES),
-    "narrow_matmul": functools.partial(
-        layers.matmul, layers.NARROW_SHAPES, passes=layers.NARROW_PASSES
-    ),
+    "narrow_matmul": functools.partial(layers.matmul, layers.NARROW_SHAPES),
     "grouped_gemm": experts.gemm,
     "experts": experts.layer,
     "expert_decoding": experts.decoding,
