@@ -84,5 +84,36 @@ def jitted(
     )
 
 
+def looped(
+    name: str,
+    fn: Callable[[Any, Any], Any],
+    sets: Sequence[Any],
+    work: float,
+    result: Any,
+    passes: int,
+) -> Contender:
+    """A launch makes several passes over `sets`, so that quick work outlasts the host's.
+
+    `fn` gets a set and its own last result, which has the shapes of `result`. Reusing those buffers
+    keeps the CUDA graph as it is.
+    """
+    results = [jax.tree.map(jnp.zeros_like, result) for _ in sets]
+    once = jax.jit(fn)
+
+    def run_all(sets: Sequence[Any], last: list[Any]) -> Any:
+        def one_pass(_: Any, last: list[Any]) -> list[Any]:
+            return list(map(once, sets, last))
+
+        return jax.lax.fori_loop(0, passes, one_pass, last), jnp.zeros(0)
+
+    compiled = jax.jit(run_all, donate_argnums=1, keep_unused=True).lower(sets, results).compile()
+
+    def launch() -> jax.Array:
+        results[:], done = compiled(sets, results)
+        return done  # The next launch takes the results, but this can still be waited for.
+
+    return Contender(name, launch, work, passes * len(sets))
+
+
 def label(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))

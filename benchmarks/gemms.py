@@ -10,7 +10,7 @@ import deepgemm
 import jax
 import jax.numpy as jnp
 from bare_cublaslt import BareCublasLt
-from case import LONG_TURN, ROW, TILE, Case, Sizes, input_sets, jitted, label, normal
+from case import LONG_TURN, ROW, TILE, Case, Sizes, input_sets, jitted, label, looped, normal
 from gemm_shapes import LARGE, OTHER_MODELS, SMALL
 from jax.typing import DTypeLike
 from timer import Contender
@@ -66,24 +66,8 @@ class Product:
         self.sets = [random_operands(seed, self.shape, b_block) for seed in range(runs)]
 
     def contender(self, name: str, fn: Callable[[Operands, jax.Array], jax.Array]) -> Contender:
-        """`fn` gets its last result too. Reusing that buffer keeps the graph as it is."""
-        results = [jnp.zeros(self.shape[:2], self.dtype) for _ in self.sets]
-        once = jax.jit(fn)
-
-        def run_all(sets: list[Operands], last: list[jax.Array]) -> Any:
-            def one_pass(_: Any, last: list[jax.Array]) -> list[jax.Array]:
-                return list(map(once, sets, last))
-
-            return jax.lax.fori_loop(0, self.passes, one_pass, last), jnp.zeros(0)
-
-        program = jax.jit(run_all, donate_argnums=1, keep_unused=True)
-        compiled = program.lower(self.sets, results).compile()
-
-        def launch() -> jax.Array:
-            results[:], done = compiled(self.sets, results)
-            return done  # The next launch takes the results, but this can still be waited for.
-
-        return Contender(name, launch, self.flops, self.passes * len(self.sets))
+        result = jax.ShapeDtypeStruct(self.shape[:2], self.dtype)
+        return looped(name, fn, self.sets, self.flops, result, self.passes)
 
     def fp8(self, name: str, backend: Any, accumulates: bool = False, **options: Any) -> Contender:
         def gemm(operands: Operands, last: jax.Array) -> jax.Array:

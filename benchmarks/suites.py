@@ -1,6 +1,5 @@
 """Every suite by its name. Each yields cases."""
 
-import functools
 from collections.abc import Callable, Iterator
 
 import bandwidth
@@ -29,8 +28,8 @@ SUITES: dict[str, Callable[[Sizes], Iterator[Case]]] = {
     "cublaslt_call": gemms.cublaslt_call,
     "quantize": bandwidth.quantize,
     "split": bandwidth.split,
-    "matmul": functools.partial(layers.matmul, layers.LINEAR_SHAPES),
-    "narrow_matmul": functools.partial(layers.matmul, layers.NARROW_SHAPES),
+    "matmul": layers.matmul,
+    "narrow_matmul": layers.narrow_matmul,
     "grouped_gemm": experts.gemm,
     "experts": experts.layer,
     "expert_decoding": experts.decoding,
